@@ -1,0 +1,151 @@
+"""A notebook's link to the compendium: what it reads, and the figures and claims it writes."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from IPython.display import Markdown, display
+from matplotlib.figure import Figure
+
+from hybriduq import plots, tables
+from hybriduq.compendium.layout import CALLER_VARIABLE, OUTPUT_VARIABLE, RECORD, find_root
+
+
+class Chapter:
+    """One notebook's files, claims and exercises. Creating it applies the figure style.
+
+    Nothing is written into the checkout's ``figures/`` or ``data/``. Under ``run_all.py`` files go
+    to that run's folder, and the runner publishes them; in JupyterLab they go to
+    ``build/interactive/``.
+
+    Parameters
+    ----------
+    paper
+        The folder under ``figures/``: ``electrosynthesis``, ``decanter``, ``distillation`` or
+        ``beyond``.
+    """
+
+    def __init__(self, paper: str) -> None:
+        self.paper = paper
+        self.root = find_root(Path.cwd())
+        self.headless = OUTPUT_VARIABLE in os.environ
+        self.output = Path(os.environ.get(OUTPUT_VARIABLE, self.root / "build" / "interactive"))
+        self._claims: dict[str, dict[str, str]] = {}
+        self._skipped: list[str] = []
+        plots.use_style()
+
+    def data(self, name: str, own: str = "") -> Path:
+        """Return the path of ``data/<name>``, or of the reader's ``own`` file if one is given.
+
+        A relative ``own`` starts where ``run_all.py`` was called, or beside the notebook.
+        """
+        if own:
+            return Path(os.environ.get(CALLER_VARIABLE, ".")) / Path(own).expanduser()
+        regenerated = self.output / "data" / name
+        return regenerated if self.headless and regenerated.exists() else self.root / "data" / name
+
+    def write_data(self, table: pd.DataFrame, name: str) -> None:
+        """Write a regenerated ``data/<name>``, which ``make studies`` publishes."""
+        self._write(table, self.output / "data" / name, digits=10)
+
+    def study(self, name: str, compute: Callable[[], pd.DataFrame], *, rerun: bool) -> pd.DataFrame:
+        """Return a slow study's table: computed if ``rerun``, else the committed one."""
+        file = f"studies/{name}.csv"
+        if rerun:
+            table = compute()
+            self.write_data(table, file)
+            return table
+        self.say(f"*Read from `data/{file}`; `make studies` recomputes it.*")
+        return tables.read_table(self.data(file))
+
+    def figure(self, figure: Figure, name: str, numbers: pd.DataFrame | None = None) -> None:
+        """Show a figure, and save it as PDF and PNG with its plotted ``numbers`` as CSV."""
+        plots.save(figure, self.output / "figures" / self.paper / name)
+        if numbers is not None:
+            self.table(numbers, name)
+        display(figure)
+        plt.close(figure)
+
+    def table(self, table: pd.DataFrame, name: str) -> pd.DataFrame:
+        """Save a table's columns (not its index) beside the figures, and return it."""
+        self._write(table, self.output / "figures" / self.paper / f"{name}.csv", digits=6)
+        return table
+
+    def claim(self, claim: str, published: str, ours: str, *, holds: bool | None = None) -> None:
+        """Record one of the paper's claims.
+
+        ``holds`` is the computed comparison. Leave it out where our figure rests on simulated data
+        in place of the paper's: the verdict is then ``stand-in``.
+        """
+        verdict = "stand-in" if holds is None else "reproduced" if holds else "differs"
+        self._claims[claim] = {
+            "paper": self.paper,
+            "claim": claim,
+            "published": published,
+            "ours": ours,
+            "verdict": verdict,
+        }
+        self.say(f"> **Claim ({verdict}).** {claim}. Paper: {published}. Here: {ours}.")
+
+    def skip(self, reason: str) -> None:
+        """Say what is left out and how to get it. Its committed figures and claims stay."""
+        self._skipped.append(reason)
+        self.say(f"**Skipped.** {reason}")
+
+    def say(self, markdown: str) -> None:
+        """Show prose that quotes computed numbers."""
+        display(Markdown(markdown))
+
+    def explore(self, draw: Callable[..., Figure], **ranges: tuple[float, float, float]) -> None:
+        """Show ``draw()``, with a slider per ``argument=(low, high, step)`` in a live session.
+
+        Sliders start at ``draw``'s defaults, which a headless run draws as a static figure.
+        """
+
+        def show(**values: float) -> None:
+            figure = draw(**values)
+            display(figure)
+            plt.close(figure)
+
+        if self.headless:
+            return show()
+        import inspect
+
+        import ipywidgets
+
+        sliders = {}
+        for name, (low, high, step) in ranges.items():
+            kind = ipywidgets.IntSlider if isinstance(step, int) else ipywidgets.FloatSlider
+            sliders[name] = kind(
+                value=inspect.signature(draw).parameters[name].default,
+                min=low,
+                max=high,
+                step=step,
+                continuous_update=False,
+                style={"description_width": "initial"},
+            )
+        ipywidgets.interact(show, **sliders)
+
+    def check(self, answer: Any, is_right: Callable[[Any], Any], hint: str) -> None:
+        """Check an exercise. ``None`` is no answer yet; a wrong answer raises with the hint."""
+        if answer is None:
+            print("Not answered yet.")
+        elif is_right(answer):
+            print("Correct.")
+        else:
+            raise AssertionError(f"Not yet. {hint}")
+
+    def close(self) -> None:
+        """End the notebook. ``run_all.py`` takes a notebook that never got here as failed."""
+        self.output.mkdir(parents=True, exist_ok=True)
+        record = {"claims": list(self._claims.values()), "skipped": self._skipped}
+        (self.output / RECORD).write_text(json.dumps(record), encoding="utf-8")
+
+    @staticmethod
+    def _write(table: pd.DataFrame, path: Path, digits: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tables.write_table(table, path, digits=digits)

@@ -1,0 +1,1 @@
+"""The network, its trainers and the hybrid models built from them."""
