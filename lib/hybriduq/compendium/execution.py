@@ -1,0 +1,143 @@
+"""Running notebooks through papermill, each in a process of its own."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hybriduq.compendium.catalogue import Notebook
+from hybriduq.compendium.layout import CALLER_VARIABLE, OUTPUT_VARIABLE, RECORD
+
+EXECUTED, _SOURCE, _LOG, _FAILURE = "executed.ipynb", "source.ipynb", "log.txt", "failure.txt"
+
+_ENVIRONMENT = {
+    # One thread a notebook: the figures then do not depend on --jobs or on the number of cores.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    "JUPYTER_PREFER_ENV_PATH": "1",
+    "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+    "TQDM_DISABLE": "1",
+}
+
+
+@dataclass
+class Job:
+    """One notebook's run: the parameters that replace its defaults, and where it writes."""
+
+    notebook: Notebook
+    parameters: dict[str, Any]
+    folder: Path
+    seconds: float = 0.0
+    failure: str = ""
+
+    def record(self) -> dict[str, Any]:
+        """The claims that the finished notebook made, and what it skipped."""
+        return json.loads((self.folder / RECORD).read_text(encoding="utf-8"))
+
+
+def run(jobs: Sequence[Job], workers: int, timeout: float) -> Generator[Job, None, None]:
+    """Run up to ``workers`` jobs at a time and yield each as it ends. A failure stops no other."""
+    waiting = list(jobs)
+    running: list[tuple[Job, subprocess.Popen[bytes], float]] = []
+    try:
+        while waiting or running:
+            while waiting and len(running) < workers:
+                running.append((waiting[0], _start(waiting.pop(0)), time.monotonic()))
+            time.sleep(0.05)
+            for entry in list(running):
+                job, process, began = entry
+                job.seconds = time.monotonic() - began
+                if process.poll() is not None:
+                    job.failure = _diagnose(job, process.returncode)
+                elif job.seconds > timeout:
+                    job.failure = f"still running after {timeout:g} s; --timeout allows more"
+                    _stop(process)
+                else:
+                    continue
+                running.remove(entry)
+                yield job
+    finally:
+        for _, process, _ in running:
+            _stop(process)
+
+
+def _start(job: Job) -> subprocess.Popen[bytes]:
+    job.folder.mkdir(parents=True)
+    (job.folder / _SOURCE).write_bytes(job.notebook.content)
+    folders = {OUTPUT_VARIABLE: str(job.folder), CALLER_VARIABLE: str(Path.cwd())}
+    arguments = [str(job.notebook.path.parent), json.dumps(job.parameters)]
+    with (job.folder / _LOG).open("wb") as log:
+        return subprocess.Popen(
+            [sys.executable, "-m", __name__, *arguments],
+            cwd=job.folder,
+            env=os.environ | _ENVIRONMENT | folders,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.kill()  # the kernel watches its parent, and follows
+    process.wait()
+
+
+def _diagnose(job: Job, status: int) -> str:
+    """Say why an ended job failed, or nothing if it did not."""
+    if (job.folder / _FAILURE).exists():
+        return (job.folder / _FAILURE).read_text(encoding="utf-8")
+    if status:
+        return f"its process ended with status {status}; see {job.folder / _LOG}"
+    if not (job.folder / RECORD).exists():
+        return "it ended before chapter.close()"
+    return ""
+
+
+def _execute(working_directory: str, parameters: dict[str, Any]) -> None:
+    """Run the notebook in the current folder, and write down the cause if it fails."""
+    import nbformat
+    import papermill
+    from nbclient.exceptions import DeadKernelError
+    from traitlets.config import Config
+
+    logging.disable(logging.WARNING)
+    config = Config()
+    with tempfile.TemporaryDirectory() as sockets:
+        if os.name == "posix":  # kernels that start together can pick the same TCP port
+            config.KernelManager.transport = "ipc"
+            config.KernelManager.ip = str(Path(sockets, "kernel"))
+        try:
+            papermill.execute_notebook(
+                _SOURCE,
+                EXECUTED,
+                parameters,
+                kernel_name="python3",
+                cwd=working_directory,
+                progress_bar=False,
+                config=config,
+                coalesce_streams=True,
+                store_widget_state=False,
+                start_timeout=300,
+            )
+            return
+        except papermill.PapermillExecutionError as error:
+            cause = f"{error.ename}: {error.evalue}"
+        except DeadKernelError:
+            cause = "the kernel died, as it does when memory runs out"
+    cells = [cell for cell in nbformat.read(EXECUTED, 4).cells if cell.cell_type == "code"]
+    started = [cell for cell in cells if cell.metadata.get("papermill", {}).get("start_time")]
+    first_line = started[-1].source.partition("\n")[0]
+    Path(_FAILURE).write_text(f"cell {len(started)} ({first_line}): {cause}", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    _execute(sys.argv[1], json.loads(sys.argv[2]))
