@@ -1,0 +1,43 @@
+# Every target first creates .venv from the pinned versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: figures test lab data studies student book bench
+
+figures: .venv/.notebooks
+	$(BIN)/python run_all.py
+
+test: .venv/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal
+
+lab: .venv/.notebooks
+	$(BIN)/jupyter lab notebooks/0_start_here.ipynb --ServerApp.root_dir=.
+
+data: .venv/.notebooks
+	$(BIN)/python -m hybriduq.compendium.datasets
+
+studies: .venv/.notebooks
+	$(BIN)/python run_all.py --studies
+
+student: .venv/.notebooks
+	$(BIN)/python -m hybriduq.compendium.student
+
+book: .venv/.book
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/book
+	@echo "Open build/book/index.html"
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.run
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("hybriduq needs Python 3.11 or later: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra of pyproject.toml.
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[notebooks,$*]"
+	@touch $@

@@ -1,0 +1,34 @@
+"""Run every benchmark, one after another, and print the table of ``docs/benchmarks.md``."""
+
+import argparse
+import importlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+TOPICS = ("sensitivity", "coverage", "dynamics", "soft_sensor", "scaling")
+COLUMNS = ("job", "ours", "peers", "ratio", "target", "met")
+
+
+def measure(topic: str, quick: bool) -> list[dict[str, str]]:
+    """Return one topic's rows."""
+    return importlib.import_module(f"benchmarks.{topic}").measure(quick=quick)
+
+
+def main() -> None:
+    """Measure the topics that the command line names, each in a fresh process."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("topics", nargs="*", help=f"any of {', '.join(TOPICS)} (default: all)")
+    parser.add_argument("--quick", action="store_true", help="fewer cases and seeds")
+    options = parser.parse_args()
+    if unknown := set(options.topics).difference(TOPICS):
+        parser.error(f"unknown topics: {', '.join(sorted(unknown))}")
+    print("|", " | ".join(name.capitalize() for name in COLUMNS), "|")
+    print("|" + " --- |" * len(COLUMNS), flush=True)
+    for topic in options.topics or TOPICS:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            for row in pool.submit(measure, topic, options.quick).result():
+                print("|", " | ".join(row[name] for name in COLUMNS), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

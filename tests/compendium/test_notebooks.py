@@ -1,0 +1,99 @@
+"""The committed notebooks and figures, and a smoke run of every notebook."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pandas as pd
+import pytest
+
+from hybriduq.compendium import catalogue, student
+from hybriduq.compendium.chapter import Chapter
+
+ROOT = Path(__file__).parents[2]
+every_notebook = pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem
+)
+
+
+def tagged(path, tag):
+    return [cell for cell in nbformat.read(path, 4).cells if tag in cell.metadata.get("tags", [])]
+
+
+def assert_solutions_pass(path):
+    for cell in tagged(path, "check"):
+        assert "Correct." in "".join(output.get("text", "") for output in cell.outputs)
+
+
+@every_notebook
+def test_smoke_run(path):
+    command = [sys.executable, ROOT / "run_all.py", "--smoke", path.stem]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    folder = Path(re.search("results are in (.*)", done.stdout)[1])
+    assert_solutions_pass(folder / "notebooks" / path.name)
+    shutil.rmtree(folder)
+
+
+@every_notebook
+def test_a_notebook_teaches(path):
+    notebook = catalogue.load(path)
+    assert "learning goals" in nbformat.read(path, 4).cells[0].source.lower()
+    assert notebook.smoke.keys() <= notebook.defaults.keys()
+    counts = {len(tagged(path, tag)) for tag in ("exercise", "solution", "check")}
+    assert counts in ({2}, {3}, {4})
+    assert_solutions_pass(path)
+
+
+@every_notebook
+def test_committed_outputs_are_whole_small_and_clean(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert path.stat().st_size < 1_000_000
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert not [output for output in outputs if output.get("name") == "stderr"]
+    for output in outputs:
+        output.get("data", {}).pop("image/png", None)
+    assert not re.search(r"/(home|Users|root|tmp)/|site-packages| at 0x", json.dumps(outputs))
+
+
+@pytest.mark.parametrize(
+    ("paper", "count"), [("electrosynthesis", 10), ("decanter", 10), ("distillation", 4)]
+)
+def test_each_paper_has_its_figures_and_claims(paper, count):
+    for number in range(1, count + 1):
+        for suffix in ("pdf", "png"):
+            assert (ROOT / f"figures/{paper}/fig{number:02}.{suffix}").exists()
+    claims = pd.read_csv(ROOT / "figures/claims.csv").query("paper == @paper")
+    assert len(claims)
+    assert set(claims.verdict) <= {"reproduced", "differs", "stand-in"}
+
+
+def test_the_manifest_accounts_for_every_figure():
+    entries = json.loads((ROOT / "figures/manifest.json").read_bytes())["notebooks"].values()
+    listed = {ROOT / "figures" / name for entry in entries for name in entry["files"]}
+    assert listed == set(ROOT.glob("figures/*/*.*"))
+
+
+def test_the_student_edition_has_exercises_but_no_solutions(tmp_path):
+    target = tmp_path / "course"
+    student.write_edition(ROOT, target)
+    for source in ROOT.glob("notebooks/*.ipynb"):
+        path = target / "notebooks" / source.name
+        assert not tagged(path, "solution")
+        assert len(tagged(path, "exercise")) == len(tagged(source, "solution"))
+        assert not any(cell.outputs for cell in tagged(path, "check"))
+    with pytest.raises(FileExistsError):
+        student.write_edition(ROOT, target)
+
+
+def test_a_check_tells_no_answer_from_a_wrong_one(capsys):
+    chapter = Chapter("beyond")
+    chapter.check(None, lambda answer: answer == 2, "Add them.")
+    assert capsys.readouterr().out == "Not answered yet.\n"
+    with pytest.raises(AssertionError, match="Add them"):
+        chapter.check(3, lambda answer: answer == 2, "Add them.")
