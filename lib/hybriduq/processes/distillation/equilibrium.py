@@ -1,0 +1,210 @@
+"""Phase equilibrium: NRTL in the liquid, and an ideal vapour in which acetic acid dimerises.
+
+The NRTL set is second-hand; it is probably that of Tang, Huang and Chien (2003).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import constants, optimize
+
+from .components import (
+    ACID,
+    COMPONENTS,
+    ESTER,
+    WATER,
+    Array,
+    heat_of_vaporisation,
+    liquid_enthalpy,
+    vapour_pressure,
+)
+from .newton import ConvergenceError
+
+# tau_ij = a_ij + b_ij / T and G_ij = exp(-alpha_ij tau_ij), with i the row.
+NRTL_A = np.array(
+    [
+        [0.0, 0.0, 0.0, -1.9763],
+        [0.0, 0.0, 1.817306, 0.806535],
+        [0.0, -4.41293, 0.0, -2.34561],
+        [3.3293, 0.514285, 3.853826, 0.0],
+    ]
+)
+NRTL_B = np.array(
+    [
+        [0.0, -252.4821, -235.2789, 609.8886],
+        [225.4756, 0.0, -421.289, -266.533],
+        [515.8212, 1614.287, 0.0, 1290.464],
+        [-723.8881, 444.8857, -4.42868, 0.0],
+    ]
+)
+NRTL_ALPHA = np.array(
+    [
+        [0.0, 0.3, 0.3, 0.3],
+        [0.3, 0.0, 0.1, 0.4],
+        [0.3, 0.1, 0.0, 0.364313],
+        [0.3, 0.4, 0.364313, 0.0],
+    ]
+)
+
+#: kJ per mole of dimer formed.
+DIMER_ENTHALPY = -58.5
+#: In bar.
+ATMOSPHERE = constants.atm / constants.bar
+#: Bubble points are sought between these temperatures, in K.
+BOILING_RANGE = (260.0, 500.0)
+
+
+class Vapour(NamedTuple):
+    """A vapour in equilibrium with a liquid. A dimer counts as two moles of acid."""
+
+    pressure: Array  #: bar
+    y: Array  #: mole fractions, (..., 4)
+    enthalpy: Array  #: kJ/mol, from the pure liquids at 298.15 K
+
+
+class Layers(NamedTuple):
+    """A decanter's outflows, each of shape (4,). A single liquid leaves as ``organic``."""
+
+    organic: Array
+    aqueous: Array
+
+
+def activity_coefficients(x: ArrayLike, T: ArrayLike) -> Array:
+    """NRTL activity coefficients, (..., 4), for mole fractions ``x`` (..., 4) at ``T`` in K."""
+    x = np.asarray(x, dtype=float)
+    tau = NRTL_A + NRTL_B / np.asarray(T, dtype=float)[..., None, None]
+    G = np.exp(-NRTL_ALPHA * tau)
+    total = np.einsum("...k,...kj->...j", x, G)
+    mean_tau = np.einsum("...k,...kj->...j", x, G * tau) / total
+    deviation = G * (tau - mean_tau[..., None, :])
+    return np.exp(mean_tau + np.einsum("...ij,...j->...i", deviation, x / total))
+
+
+def dimerisation_constant(T: ArrayLike) -> Array:
+    """K = p_dimer / p_monomer² in 1/bar, from log10 K = 3.146 (1/atm) at 298.15 K."""
+    van_t_hoff = -1e3 * DIMER_ENTHALPY / constants.R * (1 / np.asarray(T) - 1 / 298.15)
+    return 10**3.146 / ATMOSPHERE * np.exp(van_t_hoff)
+
+
+def vapour(x: ArrayLike, T: ArrayLike, *, dimers: bool = True) -> Vapour:
+    """The vapour over one liquid of mole fractions ``x`` (..., 4) at ``T`` in K.
+
+    The acid's activity sets the pressure of its monomer, p_M = x gamma p_M,sat, where
+    p_M,sat + K p_M,sat² is the pure acid's vapour pressure.
+    """
+    K = dimerisation_constant(T) * dimers
+    saturated = vapour_pressure(T)
+    monomer = 2 * saturated[..., ACID] / (1 + np.sqrt(1 + 4 * K * saturated[..., ACID]))
+    saturated[..., ACID] = monomer
+    p = np.asarray(x) * activity_coefficients(x, T) * saturated
+    p_dimer = K * p[..., ACID] ** 2
+    p[..., ACID] += 2 * p_dimer
+    moles = p.sum(axis=-1)
+    y = p / moles[..., None]
+
+    # The tabulated heat of vaporisation already holds the dimers of the pure saturated vapour.
+    extra_dimers = p_dimer / moles - y[..., ACID] * K * monomer / (1 + 2 * K * monomer)
+    pure = liquid_enthalpy(T) + heat_of_vaporisation(T)
+    return Vapour(moles - p_dimer, y, np.vecdot(y, pure) + DIMER_ENTHALPY * extra_dimers)
+
+
+def _fractions(amounts: ArrayLike, name: str) -> Array:
+    z = np.asarray(amounts, dtype=float)
+    if z.shape != (4,) or not (np.isfinite(z).all() and z.min() >= 0 and z.sum() > 0):
+        raise ValueError(
+            f"{name} must be four non-negative amounts, of {', '.join(COMPONENTS)}, "
+            f"not all zero; got {amounts!r}."
+        )
+    return z / z.sum()
+
+
+def decant(flows: ArrayLike, T: float) -> Layers:
+    """Split component ``flows`` (4,) into two liquids at ``T`` in K, or leave them as one.
+
+    The ratios K = x_aqueous / x_organic are found by successive substitution. While the
+    Rachford-Rice equation has no root in (0, 1), that iteration is the tangent-plane test of the
+    single liquid, so a split is returned only where it lowers the Gibbs energy.
+    """
+    z = _fractions(flows, "flows")
+
+    def aqueous_share(K: Array) -> float:
+        def excess(share: float) -> float:
+            return float(z @ ((K - 1) / (1 + share * (K - 1))))
+
+        if excess(0) <= 0 or excess(1) >= 0:
+            return float(excess(0) > 0)
+        return optimize.brentq(excess, 0, 1, xtol=1e-15)
+
+    def ratios(layers: Array) -> Array:
+        organic, aqueous = activity_coefficients(layers, T)
+        return organic / aqueous
+
+    def update(K: Array) -> Array:
+        organic = z / (1 + aqueous_share(K) * (K - 1))
+        return ratios(np.array([organic, K * organic]))
+
+    start = ratios(np.eye(4)[[ESTER, WATER]])
+    try:
+        K = optimize.fixed_point(update, start, xtol=1e-11, maxiter=20_000, method="iteration")
+    except RuntimeError as error:
+        raise ConvergenceError(f"The liquid {z} is too near its plait point at {T} K.") from error
+    share = aqueous_share(K)
+    total = np.asarray(flows, dtype=float)
+    if share in (0, 1) or np.allclose(K, 1, atol=1e-4):
+        return Layers(total, np.zeros(4))
+    aqueous = total * share * K / (1 + share * (K - 1))
+    return Layers(total - aqueous, aqueous)
+
+
+def bubble_point(
+    x: ArrayLike, pressure: float = ATMOSPHERE, *, dimers: bool = True
+) -> tuple[float, Array]:
+    """Boiling temperature in K and vapour mole fractions of a liquid, which may have two layers.
+
+    ``x`` holds the overall mole fractions, shape (4,), and ``pressure`` is in bar.
+    """
+    z = _fractions(x, "x")
+
+    def excess(T: float, liquid: Array) -> float:
+        return float(np.log(vapour(liquid, T, dimers=dimers).pressure / pressure))
+
+    def organic(T: float) -> Array:
+        layer = decant(z, T).organic
+        return layer / layer.sum()
+
+    low, high = BOILING_RANGE
+    if not (pressure > 0 and excess(low, z) < 0 < excess(high, z)):
+        raise ValueError(
+            f"At pressure={pressure!r} this liquid does not boil between {low:g} and {high:g} K. "
+            "Give the pressure in bar."
+        )
+    T, liquid = optimize.brentq(excess, low, high, args=(z,)), z
+    if decant(z, T).aqueous.any():
+        T = optimize.newton(lambda T: excess(T, organic(T)), T)
+        liquid = organic(T)
+    return float(T), vapour(liquid, T, dimers=dimers).y
+
+
+def azeotrope(guess: ArrayLike, pressure: float = ATMOSPHERE) -> tuple[float, Array]:
+    """Temperature in K and mole fractions of the azeotrope of the components in ``guess`` (4,)."""
+    start = _fractions(guess, "guess")
+    present = start > 0
+    if present.sum() < 2:
+        raise ValueError(f"An azeotrope needs at least two components; got guess={guess!r}.")
+
+    def liquid(log_ratios: Array) -> Array:
+        x = np.zeros(4)
+        x[present] = np.exp(np.append(log_ratios, 0).clip(-30, 30))
+        return x / x.sum()
+
+    def log_ratios(x: Array) -> Array:
+        return np.log(x[present][:-1] / x[present][-1])
+
+    def enrichment(ratios: Array) -> Array:
+        return log_ratios(bubble_point(liquid(ratios), pressure)[1]) - ratios
+
+    solution = optimize.root(enrichment, log_ratios(start))
+    if np.abs(solution.fun).max() > 1e-7 or np.abs(solution.x).max() >= 30:
+        raise ConvergenceError(f"No azeotrope was found from guess={guess!r}.")
+    return bubble_point(liquid(solution.x), pressure)

@@ -1,0 +1,23 @@
+"""The esterification AcOH + EtOH = EtOAc + H2O on an acidic ion-exchange resin."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .components import ACID, ESTER, ETHANOL, FORMATION_ENTHALPY, WATER, Array, molar_volume
+
+STOICHIOMETRY = np.array([-1.0, -1.0, 1.0, 1.0])
+#: In the liquid at 298.15 K, in kJ/mol.
+HEAT_OF_REACTION = float(STOICHIOMETRY @ FORMATION_ENTHALPY)
+
+
+def reaction_rate(x: ArrayLike, T: ArrayLike) -> Array:
+    """Rate in kmol/h per kg of catalyst, for mole fractions ``x`` (..., 4) at ``T`` in K.
+
+    r = k1 C_AcOH C_EtOH - k2 C_EtOAc C_H2O, with r in mol/(g min) and C in mol/cm³. The constants
+    are for Amberlyst 35 and are attributed, second-hand, to Lai et al., Chem. Eng. Process. 47
+    (2008) 1831. They were fitted at 60 to 80 °C, so the reboiler's rate is an extrapolation.
+    """
+    x, T = np.asarray(x, dtype=float), np.asarray(T, dtype=float)
+    forward = 1.24e9 * np.exp(-6105.6 / T) * x[..., ACID] * x[..., ETHANOL]
+    backward = 1.34e8 * np.exp(-5692.1 / T) * x[..., ESTER] * x[..., WATER]
+    return 60 * (forward - backward) / np.vecdot(x, molar_volume(T)) ** 2
