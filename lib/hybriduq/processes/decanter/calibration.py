@@ -1,0 +1,129 @@
+"""Least-squares calibration of a few machine and material values to measured products."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import least_squares
+
+from hybriduq import tables
+from hybriduq.processes.decanter import operation
+from hybriduq.processes.decanter.description import RANGES
+from hybriduq.processes.decanter.limits import Array, Range, common_shape, require
+from hybriduq.processes.decanter.model import Decanter
+from hybriduq.processes.decanter.operation import OUTPUTS
+
+#: Step in the logarithm of a value, for central differences and as a margin inside its bounds.
+STEP = 1e-5
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A calibrated decanter.
+
+    Attributes
+    ----------
+    decanter
+        The model with the new values.
+    estimates
+        A row per value: ``start``, ``value``, ``standard_error``, and ``at_limit`` if the fit
+        stopped at the end of the value's range. The errors take the misfit as independent noise.
+    rmse
+        The misfit of each measured output, in wt%.
+    """
+
+    decanter: Decanter
+    estimates: pd.DataFrame
+    rmse: dict[str, float]
+
+
+def calibrate(
+    decanter: Decanter,
+    table: pd.DataFrame,
+    names: Sequence[str] = ("settling_factor", "gel_point"),
+    *,
+    sigma: tuple[float, float] = (1.0, 2.0),
+) -> Calibration:
+    """Fit the named `Decanter.values` to a table of steady states, starting from the present ones.
+
+    Parameters
+    ----------
+    table
+        The five process variables, and ``centrate``, ``cake`` or both in wt%. Blank measurements
+        are left out.
+    names
+        Two or three values are all that such data can tell apart: one for settling, one or two
+        for the cake. A set that the data cannot separate is refused.
+    sigma
+        Uncertainty of a centrate and of a cake measurement. Only their ratio matters.
+    """
+    names = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    operation.check_names(names, RANGES)
+    if common_shape(decanter.values):
+        raise ValueError("Calibration needs one machine and one material, not values per run.")
+    weights = 1 / np.broadcast_to(Range(0, 100, "wt%").check("sigma", sigma), 2)
+    point, measured = operation.gather(table, {}), _measurements(table)
+    known = ~np.isnan(measured)
+    if not 0 < len(names) < known.sum():
+        raise ValueError(
+            f"Calibration needs a value to fit and more measurements of {' or '.join(OUTPUTS)} "
+            f"than values; got {known.sum()} measurements for {names}."
+        )
+    decanter(point)  # an impossible point is reported as such, before it narrows the bounds
+
+    def residuals(logs: Array) -> Array:
+        values = {name: np.exp(logs[..., i, None]) for i, name in enumerate(names)}
+        return ((decanter.replace(**values)(point) - measured) * weights)[..., known]
+
+    def jacobian(logs: Array) -> Array:
+        up, down = residuals(logs + STEP * np.multiply.outer([1, -1], np.eye(len(names))))
+        return (up - down).T / (2 * STEP)
+
+    start = np.array([decanter.values[name] for name in names])
+    low, high = np.log([_bounds(decanter, name, point) for name in names]).T
+    low, high = low + 2 * STEP, high - 2 * STEP
+    fit = least_squares(residuals, np.log(start).clip(low, high), jacobian, bounds=(low, high))
+    _, singular, directions = np.linalg.svd(fit.jac, full_matrices=False)
+    if singular[-1] <= 1e-6 * max(singular[0], 1):
+        tied = [name for name, part in zip(names, directions[-1], strict=True) if abs(part) > 0.01]
+        raise ValueError(f"These data do not determine {' and '.join(tied)}. Leave one out.")
+    if not fit.success:
+        raise RuntimeError(f"The calibration of {names} did not converge: {fit.message}")
+
+    values = np.exp(fit.x)
+    variance = 2 * fit.cost / (known.sum() - len(names))
+    errors = values * np.sqrt(variance * ((directions.T / singular) ** 2).sum(axis=1))
+    at_limit = np.minimum(fit.x - low, high - fit.x) < 1e-3
+    estimates = {"start": start, "value": values, "standard_error": errors, "at_limit": at_limit}
+    fitted = decanter.replace(**dict(zip(names, values, strict=True)))
+    squares = pd.DataFrame((fitted(point) - measured) ** 2, columns=OUTPUTS)
+    rmse = (squares.mean().dropna() ** 0.5).to_dict()
+    return Calibration(fitted, pd.DataFrame(estimates, index=names), rmse)
+
+
+def _measurements(table: pd.DataFrame) -> Array:
+    measured = np.full((len(table), len(OUTPUTS)), np.nan)
+    for i, name in enumerate(OUTPUTS):
+        if tables.find_column(table, name) is not None:
+            measured[:, i] = column = tables.numeric_column(table, name)
+            require(~((column < 0) | (column > 100)), name, column, "from 0 to 100 wt%")
+    return measured
+
+
+def _bounds(decanter: Decanter, name: str, point: dict[str, Array]) -> tuple[float, float]:
+    """Return the range in which a value keeps the description valid and every point possible."""
+    now, depth = decanter.values, point["pool_depth"].max()
+    above = {
+        "gel_point": decanter.material.volume_fraction(point["feed_solids"].max()),
+        "max_packing": now["gel_point"],
+        "solid_density": now["liquid_density"],
+        "bowl_radius": now["discharge_radius"] + depth,
+    }
+    below = {
+        "gel_point": now["max_packing"],
+        "liquid_density": now["solid_density"],
+        "discharge_radius": now["bowl_radius"] - depth,
+    }
+    low = max(RANGES[name].low, float(above.get(name, 0)), 1e-12 * float(now[name]))
+    return low, min(RANGES[name].high, float(below.get(name, np.inf)))
