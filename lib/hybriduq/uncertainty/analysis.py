@@ -1,0 +1,171 @@
+"""`analyze`: from a model and its uncertain inputs to a `Result`."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from .anova import Estimate, shares
+from .pem import pem
+from .result import Result
+from .runs import Runner
+from .sampling import sample
+from .space import Array, Space
+
+#: The runs after which work ends when ``max_runs`` is not given, and the most that may be asked.
+DEFAULT_RUNS, MAX_RUNS = 2**22, 10**8
+
+
+def analyze(
+    model: Callable[..., Any],
+    inputs: Mapping[str, Any],
+    *,
+    method: Literal["auto", "pem", "qmc"] = "auto",
+    tol: float = 0.01,
+    max_runs: int | None = None,
+    rng: int | np.random.Generator | None = 0,
+    vectorized: bool = True,
+    n_jobs: int = 1,
+    store: str | os.PathLike[str] | None = None,
+    model_id: str | None = None,
+    progress: bool = True,
+) -> Result:
+    """Propagate the inputs' uncertainty through a model, and find which inputs matter.
+
+    Parameters
+    ----------
+    model
+        Takes one keyword per input, each an array of n runs. Returns an array of shape (n, ...)
+        or a dict of such arrays.
+    inputs
+        Maps each name to a continuous scipy distribution, a `PBox`, an interval ``(low, high)``,
+        an `Ensemble` or a number. `Correlated` is such a mapping, for dependent inputs.
+    method
+        ``"auto"`` fits a surrogate, and samples what that cannot resolve. ``"pem"`` is the point
+        estimate method of paper 1, which cannot know its error. ``"qmc"`` is the sampling
+        reference.
+    tol
+        Runs are added until ``result.error <= tol``. Zero spends all of ``max_runs``.
+    max_runs
+        The most model runs, checks included. By default about four million.
+    rng
+        A seed or generator. The same call gives the same result.
+    vectorized
+        False for a model that takes the plain numbers of one run.
+    n_jobs
+        The number of joblib workers; -1 for all cores.
+    store
+        A path that keeps each finished run, so that the same call resumes.
+    model_id
+        A version of the model, which a store must match.
+    progress
+        Whether long work shows a progress bar.
+
+    Examples
+    --------
+    >>> from scipy import stats
+    >>> result = analyze(lambda a, b: a + 2 * b, {"a": stats.norm(), "b": stats.norm()})
+    >>> result.first_order.round(3)
+    array([0.2, 0.8])
+    """
+    _check_options(method, tol, max_runs)
+    space = Space(inputs)
+    budget = DEFAULT_RUNS if max_runs is None else int(max_runs)
+    generator = np.random.default_rng(np.random.default_rng(rng).integers(2**63))
+    # Without a continuous uncertain input, a run for each member is the whole population.
+    countable = space.d == (space.ensemble is not None) and space.members <= budget
+    with Runner(
+        model,
+        space.names,
+        design=space.describe(),
+        vectorized=vectorized,
+        n_jobs=n_jobs,
+        store=store,
+        model_id=model_id,
+        progress=progress,
+        spare_runs=method != "pem" and not countable,
+    ) as runner:
+        if method == "pem":
+            estimate = pem(space, runner, max_runs)
+        elif countable:
+            estimate = _census(space, runner)
+        else:
+            estimate = sample(space, runner, tol, budget, generator)
+    estimate = _consistent(space, estimate)
+    result = Result(method, tol, runner.n_runs, space, estimate, _columns(runner.shapes))
+    if max_runs is None and result.error > tol:
+        warnings.warn(
+            f"After {result.n_runs:,} runs the error is {result.error:.2g}, above tol={tol:g}. "
+            "The output may have very heavy tails; analyse its logarithm, or raise max_runs.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+def _check_options(method: str, tol: float, max_runs: int | None) -> None:
+    if method not in ("auto", "pem", "qmc"):
+        raise ValueError(f"method must be 'auto', 'pem' or 'qmc'; got {method!r}.")
+    if not (isinstance(tol, Real) and 0 <= tol < np.inf):
+        raise ValueError(f"tol must be a number of zero or more, such as 0.01; got {tol!r}.")
+    if max_runs is None:
+        if tol == 0 and method != "pem":
+            raise ValueError("tol=0 spends all of max_runs, so max_runs must be given.")
+    elif not (isinstance(max_runs, Real) and max_runs >= 1 and max_runs % 1 == 0):
+        raise ValueError(f"max_runs must be a positive whole number; got {max_runs!r}.")
+    elif tol == 0 and max_runs > MAX_RUNS:
+        raise ValueError(f"tol=0 would spend {max_runs:,} runs, over the limit of {MAX_RUNS:,}.")
+
+
+def _census(space: Space, runner: Runner) -> Estimate:
+    """Return the exact result for fixed inputs and at most an ensemble."""
+    from .anova import constant_outputs
+
+    z = np.tile(space.member_scores()[:, None], space.d)
+    y = runner(space.physical(z, np.zeros(0)))
+    variance, m = y.var(axis=0), y.shape[1]
+    parts = np.stack([y.mean(axis=0), *[variance] * (1 + 2 * space.d), np.zeros(m), variance])
+    return Estimate(
+        parts=parts,
+        second=np.zeros((space.d, space.d, m)),
+        bounds=np.stack([shares(parts, space.d)] * 2),
+        narrowing=np.zeros((0, m)),
+        constant=constant_outputs(y, runner.resolution),
+        error=0.0,
+        scenarios=partial(list, [y]),
+    )
+
+
+def _consistent(space: Space, estimate: Estimate) -> Estimate:
+    """Move estimates onto the constraints that the truth obeys, which only lessens their error."""
+    d, parts, bounds = space.d, estimate.parts.copy(), estimate.bounds.copy()
+    parts[1, estimate.constant] = 0
+    parts[1:] = np.clip(parts[1:], 0, np.maximum(parts[1], 0))
+    for table in (parts, *bounds):
+        first, total = table[2 : 2 + d], table[2 + d : 2 + 2 * d]
+        np.minimum(first, total, out=first, where=~space.dependent[:, None])
+    parts[3 + 2 * d] = parts[2 + 2 * d : 4 + 2 * d].max(axis=0)
+    parts[4 + 2 * d :] = np.minimum(parts[4 + 2 * d :], parts[2 + 2 * d])
+    bounds[:, 1] = np.maximum(bounds[:, 1], 0) * ~estimate.constant
+    bounds[:, 2:] = np.where(estimate.constant, np.nan, np.clip(bounds[:, 2:], 0, 1))
+    return replace(
+        estimate,
+        parts=parts,
+        bounds=bounds,
+        second=np.maximum(estimate.second, 0),
+        narrowing=np.clip(estimate.narrowing, 0, 1) * ~estimate.constant,
+    )
+
+
+def _columns(shapes: Mapping[Any, tuple[int, ...]]) -> dict[Any, Array]:
+    columns, start = {}, 0
+    for name, shape in shapes.items():
+        size = int(np.prod(shape))
+        columns[name] = start + np.arange(size).reshape(shape)
+        start += size
+    return columns

@@ -1,0 +1,298 @@
+"""The result of an analysis: named inputs, and arrays in the shape of the model's outputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+from . import display
+from .anova import Estimate, shares
+from .space import Array, Space
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Labelled(np.ndarray):
+    """An array whose first axis also answers to ``labels``, as in ``first_order["k"]``."""
+
+    labels: Sequence[Any] = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if parts and all(isinstance(part, str) for part in parts):
+            wanted = [key] if key in self.labels else parts
+            if not all(label in self.labels for label in wanted):
+                raise KeyError(f"{key!r} is not one of {list(self.labels)}.")
+            key = tuple(self.labels.index(label) for label in wanted)
+        return np.asarray(self)[key]
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else np.asarray(array)
+
+    def __repr__(self) -> str:
+        return f"{np.asarray(self)!r}" + (f"\nrows: {list(self.labels)}" if self.labels else "")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Result:
+    """Moments, Sobol indices and bounds of a model's outputs.
+
+    Arrays end in the output's shape. For a dict of outputs, ``result["name"]`` is one output's
+    result, and each field of the whole is a dict by name. θ stands for the epistemic intervals.
+
+    Attributes
+    ----------
+    method, tol
+        As passed to `analyze`.
+    n_runs
+        Every model run made, checks included.
+    """
+
+    method: str
+    tol: float
+    n_runs: int
+    _space: Space
+    _estimate: Estimate
+    _columns: dict[Any, Array]  # each output's flat positions, in its shape; None for a bare array
+
+    @property
+    def error(self) -> float:
+        """A 95% bound on the error of every index, and of every mean and SD in units of the SD.
+
+        It covers the variance split and the bounds, and leaves out constant outputs. It assumes
+        a finite fourth moment and no spike too rare to sample. NaN for the PEM.
+        """
+        return float(self._estimate.error)
+
+    @property
+    def converged(self) -> bool:
+        """Whether ``error <= tol``."""
+        return bool(self.error <= self.tol)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The inputs' names, in the order of the indices."""
+        return list(self._space.names)
+
+    @property
+    def intervals(self) -> list[tuple[str, str]]:
+        """``(input, parameter)`` of each epistemic interval; ``"value"`` for a bare pair."""
+        return list(self._space.declared)
+
+    @property
+    def outputs(self) -> list[Any]:
+        """The keys of a dict of outputs; empty for a bare array."""
+        return [name for name in self._columns if name is not None]
+
+    @property
+    def correlated(self) -> list[str]:
+        """The inputs whose indices are the measures for dependent inputs."""
+        space = self._space
+        return [v.name for v, tied in zip(space.variables, space.dependent, strict=True) if tied]
+
+    def __getitem__(self, name: Any) -> "Result":
+        if name not in self.outputs:
+            raise KeyError(f"No output is named {name!r}; the named outputs are {self.outputs}.")
+        return replace(self, _columns={None: self._columns[name]})
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.outputs)
+
+    @property
+    def mean(self) -> Any:
+        """The mean over every kind of uncertainty, each interval taken as uniform."""
+        return self._shaped(self._estimate.parts[0])
+
+    @property
+    def variance(self) -> Any:
+        """The variance over every kind of uncertainty."""
+        return self._shaped(self._estimate.parts[1])
+
+    @property
+    def sd(self) -> Any:
+        """The square root of `variance`."""
+        return self._shaped(np.sqrt(self._estimate.parts[1]))
+
+    @property
+    def aleatoric_variance(self) -> Any:
+        """E[Var(y | θ)]; with an ensemble, E[Var(y | θ, member)]."""
+        return self._shaped(self._estimate.parts[1] - self._split[1])
+
+    @property
+    def epistemic_variance(self) -> Any:
+        """Var(E[y | θ])."""
+        return self._shaped(self._split[0])
+
+    @property
+    def network_variance(self) -> Any:
+        """An ensemble's part: the variance over members of E[y | θ, member], averaged over θ."""
+        return self._shaped(self._split[1] - self._split[0])
+
+    @property
+    def first_order(self) -> Any:
+        """Var(E[y | x_i]) / Var(y), as (n_inputs, ...). NaN where the output is constant.
+
+        For a correlated input this is the full index: it includes what x_i tells of the others.
+        """
+        return self._indices(shares(self._estimate.parts, self._space.d), 0)
+
+    @property
+    def total_order(self) -> Any:
+        """E[Var(y | all but x_i)] / Var(y), as (n_inputs, ...).
+
+        For a correlated input this is the independent index: what no other input can tell.
+        """
+        return self._indices(shares(self._estimate.parts, self._space.d), 1)
+
+    @property
+    def second_order(self) -> Any:
+        """Each pair's pure interaction, (n_inputs, n_inputs, ...). NaN for correlated inputs."""
+        space, variance = self._space, self._estimate.parts[1]
+        second = np.zeros((len(space.names), len(space.names), len(variance)))
+        tied = (space.dependent | space.dependent[:, None])[..., None]
+        place = np.array(space.positions, dtype=int)
+        second[np.ix_(place, place)] = np.where(tied, np.nan, self._estimate.second)
+        return self._shaped(second / np.where(variance > 0, variance, np.nan), space.names)
+
+    @property
+    def epistemic_first_order(self) -> Any:
+        """Each interval's share of `epistemic_variance`, as (len(intervals), ...)."""
+        epistemic = self._split[0]
+        real = epistemic > 1e-12 * self._estimate.parts[1]
+        rows = self._by_interval(self._split[2:]) / np.where(real, epistemic, np.nan)
+        return self._shaped(rows, self.intervals)
+
+    @property
+    def narrowing(self) -> Any:
+        """What knowing each interval would gain, as (len(intervals), ...).
+
+        It is the fraction by which the outermost band, mean ± 1.96 SD, shrinks when the interval
+        is fixed at its midpoint. Unlike `epistemic_first_order`, it values an unknown SD too.
+        """
+        return self._shaped(self._by_interval(self._estimate.narrowing), self.intervals)
+
+    @property
+    def most_worth_narrowing(self) -> tuple[str, str] | None:
+        """The interval with the largest `narrowing` summed over the outputs, if there is one."""
+        columns = np.concatenate([c.ravel() for c in self._columns.values()])
+        gain = self._estimate.narrowing[:, columns].sum(axis=1)
+        return self._space.labels[gain.argmax()] if gain.any() else None
+
+    @property
+    def mean_bounds(self) -> tuple[Any, ...]:
+        """The least and greatest E[y | θ] over the box. All four bounds are NaN for the PEM."""
+        return tuple(self._shaped(side[0]) for side in self._estimate.bounds)
+
+    @property
+    def variance_bounds(self) -> tuple[Any, ...]:
+        """The least and greatest Var(y | θ) over the box."""
+        return tuple(self._shaped(side[1]) for side in self._estimate.bounds)
+
+    @property
+    def first_order_bounds(self) -> tuple[Any, ...]:
+        """The least and greatest first-order index at fixed θ."""
+        return tuple(self._indices(side, 0) for side in self._estimate.bounds)
+
+    @property
+    def total_order_bounds(self) -> tuple[Any, ...]:
+        """The least and greatest total index at fixed θ."""
+        return tuple(self._indices(side, 1) for side in self._estimate.bounds)
+
+    def interval(self, level: float = 0.95) -> tuple[Any, ...]:
+        """Return the central interval from quantiles, the outermost over the box.
+
+        For the PEM it is `band`, with both betas the normal quantile of ``level``.
+        """
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}.")
+        tails = [(1 - level) / 2, (1 + level) / 2]
+        if self._estimate.band is not None:
+            return self.band(*special.ndtri([tails[1]] * 2))
+        ends = self._over_box(lambda y: np.quantile(y, tails, axis=0))
+        return self._shaped(ends[0][0]), self._shaped(ends[1][1])
+
+    def band(self, beta_aleatoric: float, beta_epistemic: float) -> tuple[Any, ...]:
+        """Return the PEM's band, Eq. 5 of paper 1, with its own beta for each uncertainty."""
+        if self._estimate.band is None:
+            raise ValueError("band is the PEM's Eq. 5. Use interval, or method='pem'.")
+        return tuple(map(self._shaped, self._estimate.band(beta_aleatoric, beta_epistemic)))
+
+    def cdf_bounds(self, values: ArrayLike) -> tuple[Any, ...]:
+        """Return the output's p-box: the bounds of P(y <= value), as (*values.shape, ...)."""
+        at = np.asarray(values, dtype=float)
+
+        def cdf(y: Array) -> Array:
+            below = [np.searchsorted(column, at, side="right") for column in np.sort(y.T)]
+            return np.stack(below, axis=-1) / len(y)
+
+        return tuple(map(self._shaped, self._over_box(cdf)))
+
+    def probability_outside(
+        self, lower: ArrayLike = -np.inf, upper: ArrayLike = np.inf
+    ) -> tuple[Any, ...]:
+        """Return the least and greatest probability of missing a specification, over the box.
+
+        The limits broadcast to the output's shape. Without intervals the two are equal.
+        """
+        low, high = np.zeros((2, len(self._estimate.constant)))
+        for columns in self._columns.values():
+            low[columns], high[columns] = lower, upper
+        if not np.all(low <= high):
+            raise ValueError(f"lower must not exceed upper; got {lower} and {upper}.")
+        missed = self._over_box(lambda y: np.mean((y < low) | (y > high), axis=0))
+        return tuple(map(self._shaped, missed))
+
+    def to_frame(self, table: str = "inputs") -> "pd.DataFrame":
+        """Return a tidy table with one row per output element and input.
+
+        ``table="outputs"`` gives the moments alone, ``"intervals"`` one row per interval.
+        """
+        return display.frame(self, table)
+
+    def plot(self, x: ArrayLike | None = None, *, ax: Any = None) -> Any:
+        """Plot the indices of a scalar, or the band and the indices of a curve against ``x``.
+
+        Returns the axes. ``ax`` takes one for a scalar, two for a curve, and so for each output.
+        """
+        return display.plot(self, x, ax)
+
+    def __repr__(self) -> str:
+        return display.text(self)
+
+    def _repr_html_(self) -> str:
+        return display.html(self)
+
+    @property
+    def _split(self) -> Array:
+        return self._estimate.parts[2 + 2 * self._space.d :]
+
+    def _over_box(self, statistic: Callable[[Array], Array]) -> tuple[Array, Array]:
+        if self._estimate.scenarios is None:
+            raise ValueError("The PEM gives moments, not probabilities. Use method='auto'.")
+        values = np.array([statistic(y) for y in self._estimate.scenarios()])
+        return values.min(axis=0), values.max(axis=0)
+
+    def _indices(self, table: Array, block: int) -> Any:
+        space = self._space
+        rows = np.zeros((len(space.names), table.shape[1]))
+        rows[space.positions] = table[2 + block * space.d : 2 + (block + 1) * space.d]
+        rows[:, np.isnan(table[2:]).all(axis=0)] = np.nan
+        return self._shaped(rows, space.names)
+
+    def _by_interval(self, flat: Array) -> Array:
+        rows = np.zeros((len(self.intervals), flat.shape[1]))
+        rows[[self.intervals.index(label) for label in self._space.labels]] = flat
+        return rows
+
+    def _shaped(self, flat: Array, labels: Sequence[Any] | None = None) -> Any:
+        shaped = {}
+        for name, columns in self._columns.items():
+            shaped[name] = flat.take(columns, axis=-1)
+            if labels is not None:
+                shaped[name] = shaped[name].view(Labelled)
+                shaped[name].labels = labels
+        return shaped.get(None, shaped)
