@@ -5,149 +5,32 @@ Bayesian regularisation, in the form of Foresee and Hagan). `adam` minimises e'e
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from .curvature import Curvature
-
-MAX_PARAMETERS = 5_000
-MAX_JACOBIAN = 100_000_000  # entries: 800 MB
+from .problem import Fit, Problem, check_size
 
 RADII = np.array([4, 2, 1, 1 / 2, 1 / 6])  # step lengths tried at once, relative to the last
 MAX_RELATIVE_STEP = 2.0  # longer steps throw rate constants onto plateaus that they never leave
-FIRST_NOISE = 0.05  # of the starting residuals: assuming much noise early collapses a network
 LEAST_NOISE = 1e-5  # of the starting residuals: below it round-off hides the prior
-PACE = 2.0  # largest factor by which a step may strengthen the regularisation
-PATIENCE = 8
-GUARD = (0.5, 1.0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Problem:
-    """Residuals as a function of K parameters: mechanistic ones first, then network weights.
-
-    Attributes
-    ----------
-    start
-        ``(K,)``. Mechanistic parameters are in any units; their starting size sets their scale.
-    residuals
-        ``(B, K) -> (B, n)``, model minus measurement. A member that blows up has NaN in its row.
-    linearize
-        ``(K,) -> (n,), (n, K)``: residuals and their Jacobian. Without it, `adam` still runs but
-        gives no posterior.
-    differentiable
-        Tensor ``(K,)`` to tensor ``(n,)``, for `adam`.
-    n_mechanistic
-        How many leading parameters are mechanistic: never shrunk, and kept within bounds.
-    lower, upper
-        Bounds of the mechanistic parameters.
-    groups
-        ``(n,)`` integers from 0. Each group has its own noise, which weights it. By default all
-        residuals share one, so the fit is unweighted.
-    sigma
-        Known noise SD of each group; NaN where it is to be estimated.
-    noise_floor
-        Least SD that a group's estimated noise may take.
-    batched
-        Whether a batch of residuals costs little more than one member. If not, a step tries one
-        damping at a time.
-    """
-
-    start: np.ndarray
-    residuals: Callable[[np.ndarray], np.ndarray]
-    linearize: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
-    differentiable: Callable[[Any], Any] | None = None
-    n_mechanistic: int = 0
-    lower: ArrayLike = -np.inf
-    upper: ArrayLike = np.inf
-    groups: np.ndarray | None = None
-    sigma: ArrayLike = np.nan
-    noise_floor: ArrayLike = 0.0
-    batched: bool = True
-
-
-@dataclass(frozen=True)
-class Fit:
-    """A trained parameter vector and its Laplace posterior.
-
-    Attributes
-    ----------
-    parameters, residuals
-        ``(K,)`` and ``(n,)``, at the best state.
-    noise
-        SD of each group, in the residuals' units. NaN if no degree of freedom is left for it.
-    alpha, gamma
-        α of F = β e'e + α w'w, and the effective number of weights.
-    log_evidence
-        Log probability of the data, for comparing fits to the same residuals.
-    leverages
-        ``(n,)``. ``residuals / (1 - leverages)`` approximates the leave-one-out residuals.
-    root
-        ``(K, K)``; ``root @ root.T`` is the posterior covariance. A combination of mechanistic
-        parameters that the data do not determine has a huge variance. Bounds are ignored.
-    history
-        One row per iteration, with the mean squared residual in ``mse``.
-    converged
-        Whether training stopped by itself, before the iteration limit.
-    """
-
-    parameters: np.ndarray
-    residuals: np.ndarray
-    noise: np.ndarray
-    alpha: float
-    gamma: float
-    log_evidence: float
-    leverages: np.ndarray
-    root: np.ndarray
-    history: pd.DataFrame
-    converged: bool
-
-    @property
-    def beta(self) -> np.ndarray:
-        """β of each group: 1 / (2 noise²)."""
-        return 0.5 / self.noise**2
-
-    @property
-    def covariance(self) -> np.ndarray:
-        """Posterior covariance of the parameters, ``(K, K)``."""
-        return self.root @ self.root.T
-
-    def variance(self, jacobian: np.ndarray) -> np.ndarray:
-        """Posterior variance of quantities whose derivatives are ``jacobian (..., K)``."""
-        spread = jacobian.reshape(-1, len(self.root)) @ self.root
-        return (spread**2).sum(axis=1).reshape(jacobian.shape[:-1])
-
-    def sample(self, rng: np.random.Generator, size: int) -> np.ndarray:
-        """Draw ``(size, K)`` parameter vectors.
-
-        They describe the model *linearised* at `parameters`. Directions that the data leave free
-        are as wide as the prior, so the network itself fits badly at such a draw.
-        """
-        return self.parameters + rng.standard_normal((size, len(self.root))) @ self.root.T
-
-
-def check_size(n_residuals: int, n_parameters: int) -> None:
-    """Refuse a problem whose Jacobian or posterior would not fit in memory."""
-    if n_parameters > MAX_PARAMETERS or n_residuals * n_parameters > MAX_JACOBIAN:
-        raise ValueError(
-            f"{n_parameters:,} parameters and {n_residuals:,} measured values are too many: the "
-            f"limits are {MAX_PARAMETERS:,} parameters and a product of {MAX_JACOBIAN:,}. Use "
-            "smaller hidden layers or fewer rows."
-        )
+PACE = 2.0  # largest factor by which one iteration may raise the prior or a noise variance
+PATIENCE = 8  # iterations over which the evidence must be flat
+# γ counts what a linear model would spend. A network also bends its features towards the noise,
+# so the noise estimate is charged γ (1 + BENDING γ / n). That keeps γ below about 0.7 n.
+BENDING = 0.6
 
 
 class _State:
     """The parameters, the noise and the prior during training, and the local model around them."""
 
-    def __init__(self, problem: Problem, parameters: np.ndarray, warm: Fit | None = None) -> None:
+    def __init__(self, problem: Problem, parameters: np.ndarray) -> None:
         self.problem, self.m = problem, problem.n_mechanistic
-        self.lower, self.upper = _bounds(problem)
+        self.lower, self.upper = problem.bounds()
         self.parameters = np.clip(parameters, self.lower, self.upper)
         self.has_weights = len(parameters) > self.m
+        self.jacobian = np.empty(0)
         if not self.move(self.parameters):
             raise ValueError(
                 "The model or its derivatives are not finite at the starting values. Start from "
@@ -159,13 +42,8 @@ class _State:
         self.counts = np.bincount(self.groups, minlength=n_groups)
         self.sigma = np.broadcast_to(np.asarray(problem.sigma, float), n_groups)
 
-        size = np.sqrt(self.by_group(self.errors**2) / np.maximum(self.counts, 1))
-        size[size == 0] = size.max() or 1.0
-        least = LEAST_NOISE if self.has_weights else 1e-15
-        self.floor = np.maximum(problem.noise_floor, least * size)
-        self.prior = 2 * warm.alpha if warm and warm.alpha else 1.0
-        reuse = warm is not None and len(warm.noise) == n_groups and np.isfinite(warm.noise).all()
-        self.set_noise(warm.noise if warm and reuse else FIRST_NOISE * size)
+        self.prior = 1.0
+        self.assume_noise(1.0)
 
         # A parameter that starts at zero has no size of its own: take the change that would
         # explain the residuals.
@@ -178,6 +56,14 @@ class _State:
     def by_group(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.groups, values, len(self.counts))
 
+    def assume_noise(self, share: float) -> None:
+        """Set each group's noise to a share of its present residuals."""
+        size = np.sqrt(self.by_group(self.errors**2) / np.maximum(self.counts, 1))
+        size[size == 0] = size.max() or 1.0
+        least = LEAST_NOISE if self.has_weights else 1e-15
+        self.floor = np.maximum(self.problem.noise_floor, least * size)
+        self.set_noise(share * size)
+
     def set_noise(self, noise: np.ndarray) -> None:
         self.noise = np.where(np.isnan(self.sigma), np.maximum(noise, self.floor), self.sigma)
         self.weighting = 1 / self.noise[self.groups]
@@ -189,6 +75,7 @@ class _State:
         errors, jacobian = self.problem.linearize(parameters)
         finite = bool(np.isfinite(errors).all() and np.isfinite(jacobian).all())
         if finite:
+            self.linear = np.array_equal(jacobian, self.jacobian)
             self.parameters, self.errors, self.jacobian = parameters, errors, jacobian
         return finite
 
@@ -198,7 +85,7 @@ class _State:
         total = (misfit + self.prior * (parameters[..., self.m :] ** 2).sum(axis=-1)) / 2
         return np.where(np.isfinite(total), total, np.inf)
 
-    def decompose(self, *, hold_bounds: bool = True) -> None:
+    def decompose(self, *, hold_bounds: bool = True, hold_weights: bool = False) -> None:
         """Build the gradient and curvature of F, with each parameter in units of its own size."""
         m, p = self.m, self.parameters
         self.scale = np.ones(len(p))
@@ -207,17 +94,32 @@ class _State:
         gradient[m:] += self.prior * p[m:]
         if hold_bounds:
             self.scale[np.where(gradient > 0, p <= self.lower, p >= self.upper)] = 0
+        self.scale[m:] = not hold_weights
         self.gradient = gradient * self.scale
         whitened = self.jacobian * self.weighting[:, None]
-        whitened[:, :m] *= self.scale[:m]
+        whitened *= self.scale
         self.curvature = Curvature(whitened, m, self.prior)
+
+    def promise(self) -> float:
+        """How far F would fall in an undamped step, if the model were linear."""
+        return float(self.gradient @ self.curvature.solve(self.gradient, np.zeros(1))[0] / 2)
+
+    def settle_mechanism(self) -> None:
+        """Fit the mechanistic parameters alone, while they explain most of what is left.
+
+        Otherwise their error would pass for noise, and the network would collapse.
+        """
+        radius = 1.0
+        for _ in range(50):
+            self.decompose(hold_weights=True)
+            if self.promise() <= np.sum((self.errors * self.weighting) ** 2) / 4 or radius < 1e-6:
+                return
+            _, radius = self.step(radius)
 
     def log_evidence(self) -> float:
         normalisation = self.counts @ np.log(np.sqrt(2 * np.pi) * self.noise)
         cost = self.objective(self.parameters, self.errors) + self.curvature.complexity / 2
-        return float(
-            np.log(self.scale[: self.m][self.scale[: self.m] > 0]).sum() - cost - normalisation
-        )
+        return float(np.log(self.scale[self.scale > 0]).sum() - cost - normalisation)
 
     def reestimate(self, pace: float = np.inf) -> float:
         """Update the noise and the prior by MacKay's rules; return the largest log change."""
@@ -227,7 +129,8 @@ class _State:
         else:
             used = self.by_group(self.curvature.leverages())
         if self.has_weights:
-            used = used + GUARD[1] * np.maximum(used - GUARD[0] * self.counts, 0)
+            if not self.linear:
+                used = used * (1 + BENDING * used / np.maximum(self.counts, 1))
             weights = self.parameters[self.m :]
             prior = self.curvature.gamma / max(weights @ weights, 1e-300)
             self.prior = float(np.clip(prior, self.prior / 10, self.prior * pace).clip(1e-8, 1e8))
@@ -235,8 +138,8 @@ class _State:
         self.set_noise(np.sqrt(np.minimum(variance, pace * self.noise**2)))
         return float(np.abs(np.log(np.append(self.noise**2, self.prior) / before)).max())
 
-    def step(self, radius: float) -> tuple[float, float]:
-        """Try several dampings in one batch and take the best; return its length and F's fall."""
+    def step(self, radius: float) -> tuple[bool, float]:
+        """Try steps of about this length and take the best; return success and the next length."""
         curvature = self.curvature
         top = max(curvature.values.max(), 10 * np.linalg.norm(self.gradient) / radius)
         ladder = np.geomspace(curvature.values.min() * 1e-6, top * 1e3, 120)
@@ -274,18 +177,11 @@ class _State:
 
         best = falls.argmax()
         if not (falls[best] > 0 and self.move(trials[best])):
-            return lengths[-1] / 4, 0.0
+            return False, lengths[-1] / 4
+        if self.problem.batched:
+            return True, lengths[best]
         agreement = falls[best] / promised[best]
-        growth = (
-            1
-            if self.problem.batched
-            else 2.5
-            if agreement > 0.7
-            else 1
-            if agreement > 0.25
-            else 0.5
-        )
-        return growth * lengths[best], falls[best]
+        return True, lengths[best] * (2.5 if agreement > 0.7 else 1 if agreement > 0.25 else 0.5)
 
     def bounded(self, steps: np.ndarray) -> np.ndarray:
         """Take scaled steps, approaching a distant bound gradually: models degenerate there."""
@@ -328,15 +224,14 @@ class _State:
         )
 
 
-def _bounds(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
-    lower, upper = np.full((2, len(problem.start)), [[-np.inf], [np.inf]])
-    lower[: problem.n_mechanistic], upper[: problem.n_mechanistic] = problem.lower, problem.upper
-    return lower, upper
-
-
 @np.errstate(all="ignore")  # trial steps may overflow; they are rejected
 def levenberg_marquardt(
-    problem: Problem, *, max_iter: int = 300, tol: float = 1e-3, warm: Fit | None = None
+    problem: Problem,
+    *,
+    max_iter: int = 300,
+    tol: float = 2e-3,
+    first_noise: float = 0.05,
+    warm: Fit | None = None,
 ) -> Fit:
     """Fit by Levenberg-Marquardt steps, with Bayesian regularisation of the weights.
 
@@ -349,37 +244,39 @@ def levenberg_marquardt(
     tol
         A fit with weights stops when eight iterations gain less log evidence than this per
         residual. One without runs until the parameters stop changing.
+    first_noise
+        The noise assumed at first, as a share of the starting residuals. A large share can
+        collapse the network before it has found a weak signal.
     warm
         An earlier fit whose noise and α to begin with, when ``problem.start`` is its parameters.
     """
-    state = _State(problem, np.asarray(problem.start, float), warm)
+    state = _State(problem, np.asarray(problem.start, float))
     check_size(*state.jacobian.shape)
+    if warm is not None and warm.alpha and len(warm.noise) == len(state.noise):
+        state.prior = 2 * warm.alpha
+        state.set_noise(warm.noise)
+    elif state.has_weights:
+        if state.m:
+            state.settle_mechanism()
+        state.assume_noise(first_noise)
+    settled, negligible = (1e-4, 1e-7) if state.has_weights else (1e-6, 1e-11)
     history: list[dict[str, float]] = []
-    radius, converged, change = 1.0, False, np.inf
-    for _ in range(max_iter):
+    radius, converged = 1.0, False
+    while not converged and len(history) < max_iter:
         state.decompose()
         history.append(state.record())
-        if not state.gradient.any():
-            fall = 0.0
-        else:
-            radius, fall = state.step(radius)
-            for _ in range(3):
-                if not fall and radius > 1e-9:
-                    radius, fall = state.step(radius)
+        moved = False
+        if state.promise() > negligible:
+            moved, radius = state.step(radius)
+            while not moved and radius > 1e-9:
+                moved, radius = state.step(radius)
         change = state.reestimate(PACE if state.has_weights else np.inf)
-        if state.has_weights:
+        converged = (not moved or radius < 1e-9) and change < settled
+        if not moved:
+            radius = max(radius, 1e-3)  # the new noise and prior have moved the optimum
+        if state.has_weights and len(history) > PATIENCE:
             recent = [row["log_evidence"] for row in history[-PATIENCE:]]
-            converged = len(history) > PATIENCE and np.ptp(recent) < tol * max(
-                len(state.errors), 100
-            )
-            radius = max(radius, 1e-8)
-        else:
-            converged = change < 1e-6 and (
-                radius < 1e-9 or 0 < fall < 1e-10 or not state.gradient.any()
-            )
-            converged |= radius < 1e-14
-        if converged:
-            break
+            converged |= bool(np.ptp(recent) < tol * max(len(state.errors), 100))
     return state.finish(history, bool(converged))
 
 
@@ -412,7 +309,7 @@ def adam(
     size = np.ones(len(start))
     size[:m] = np.where(start[:m] == 0, 1, np.abs(start[:m]))
     scale = torch.tensor(size)
-    lower, upper = (torch.tensor(bound / size) for bound in _bounds(problem))
+    lower, upper = (torch.tensor(bound / size) for bound in problem.bounds())
     sigma = np.nan_to_num(np.atleast_1d(np.asarray(problem.sigma, float)), nan=1.0)
     weighting = torch.tensor(1 / (sigma[problem.groups] if len(sigma) > 1 else sigma))
     scaled = torch.tensor(start / size).clamp(lower, upper).requires_grad_()

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+import torch
+
+import hybriduq as hq
+from hybriduq.hybrid.regressor import bounds_of
+
+RNG = np.random.default_rng(0)
+X = np.column_stack([RNG.uniform(300, 350, 260), RNG.uniform(0.5, 3, 260)])  # K, h
+RATE = 0.6 * np.exp((X[:, 0] - 325) / 25)
+MEASURED = 1 - np.exp(-RATE * X[:, 1]) + RNG.normal(0, 0.01, 260)
+
+
+def conversion(X, z):
+    return 1 - torch.exp(-z[:, 0] * X[:, 1])
+
+
+@pytest.mark.parametrize("unit", [1e-7, 1, 1e6])
+@pytest.mark.parametrize("bounds", [None, (0, None)])
+def test_the_rate_constant_is_recovered_in_any_units(unit, bounds):
+    model = hq.SerialHybrid(lambda X, z: conversion(X, z / unit), latent_bounds=bounds)
+    model.fit(X[:60], MEASURED[:60])
+    z, z_std = model.latent(X[60:], return_std=True)
+    assert np.median(np.abs(z[:, 0] / unit / RATE[60:] - 1)) < 0.02
+    assert np.mean(np.abs(z[:, 0] - unit * RATE[60:]) < 3 * z_std[:, 0]) > 0.9
+    mean, std = model.predict(X[60:], return_std=True)
+    assert 0.88 < np.mean(np.abs(mean - MEASURED[60:]) < 1.96 * std) < 0.995
+
+
+def test_adam_fits_too_and_bounds_hold_far_from_the_data():
+    model = hq.SerialHybrid(conversion, 1, (0, 3), optimizer="adam", max_iter=400)
+    mean, std = model.fit(X[:60], MEASURED[:60]).predict(X[60:], return_std=True)
+    assert np.std(mean - MEASURED[60:]) < 0.02
+    assert 0.005 < np.median(std) < 0.03
+    far = model.latent(X * [[5, -40]])
+    assert ((far >= 0) & (far <= 3)).all()
+
+
+@pytest.mark.parametrize("rising", [True, False])
+def test_a_starting_curve_picks_the_branch(rising):
+    x = np.linspace(-2, 2, 25)[:, None]
+    z = 1 / (1 + np.exp(-1.3 * x[:, 0] + 0.2))
+    y = 4 * z * (1 - z) + np.random.default_rng(1).normal(0, 0.005, 25)
+    model = hq.SerialHybrid(
+        lambda X, z: 4 * z * (1 - z),
+        latent_bounds=(0, 1),
+        initial_latent=lambda X: torch.sigmoid(X if rising else -X),
+    )
+    np.testing.assert_allclose(model.fit(x, y).latent(x)[:, 0], z if rising else 1 - z, atol=0.02)
+
+
+def test_two_latent_quantities_of_different_sizes():
+    x = np.linspace(0, 1, 40)[:, None]
+    z = np.column_stack([1e-4 * (1 + x[:, 0] ** 2), 300 - 80 * np.sin(2 * x[:, 0])])
+
+    def white_box(X, z):
+        return torch.stack([z[:, 0] * z[:, 1], z[:, 1] + X[:, 0]], dim=1)
+
+    y = white_box(torch.tensor(x), torch.tensor(z)).numpy()
+    y *= np.random.default_rng(0).normal(1, 0.002, y.shape)
+    model = hq.SerialHybrid(white_box, 2, [(0, None), (None, None)], (6,)).fit(x, y)
+    np.testing.assert_allclose(model.latent(x), z, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"white_box": lambda X, z: z.detach().numpy()}, "torch operations"),
+        ({"white_box": lambda X, z: z * X[:, 1]}, r"shape \(260, 260\)"),
+        ({"latent_bounds": (1, 0)}, "lower must be below"),
+        ({"latent_bounds": (0, 1, 2)}, "one pair per"),
+        ({"latent_bounds": (0, 1), "initial_latent": 2}, "within latent_bounds"),
+        ({"optimizer": "sgd"}, "'lm' or 'adam'"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        hq.SerialHybrid(**{"white_box": conversion} | options).fit(X, MEASURED)
+
+
+@pytest.mark.parametrize(
+    "bounds", [[(0, 9), (1, None)], ((0, 9), (1, np.inf)), ([0, 1], [9, None])]
+)
+def test_both_of_scipys_ways_to_write_bounds(bounds):
+    np.testing.assert_equal(bounds_of(bounds, 2, "bounds", "output"), ([0, 1], [9, np.inf]))
