@@ -1,0 +1,263 @@
+"""One solution and its sensitivities, by Newton's method over all time steps at once.
+
+A call of the user's equations costs about the same for one point as for a thousand, so a solver
+that marches pays for every step. Here all the steps of the three-stage Radau IIA method (order 5,
+L-stable) form one system of equations. From the previous iterate of a fit, Newton's method solves
+it in two to four calls, however long the record. Steps are split until Hairer and Wanner's embedded
+error estimate meets the tolerance. Where Newton's method fails, LSODA marches and restarts it.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from scipy.linalg.lapack import dtbtrs
+
+from .marching import FLOOR, LEAST_STEPS, magnitudes, march
+from .system import System, Values
+from .timeline import Timeline
+
+RTOL = 1e-6  # of the third-order estimate; the fifth-order solution is far closer
+MOST_ITERATIONS = 30
+CHUNK = 2_000_000  # entries of a step's arrays that are held at once, summed over steps
+
+NODES = np.array([0, (4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1])  # a step's start and its stages
+_POWERS = np.arange(1, 4)
+_CUBIC = np.linalg.inv(NODES[1:, None] ** _POWERS)  # stage increments to polynomial coefficients
+BUTCHER = np.linalg.inv((_POWERS * NODES[1:, None] ** (_POWERS - 1)) @ _CUBIC)
+GAMMA = float(np.linalg.eigvals(BUTCHER).real.max())
+
+
+@dataclass(frozen=True)
+class Path:
+    """States ``(S, 4, n_states)`` at the nodes of S steps, between positions ``edges``."""
+
+    edges: np.ndarray
+    values: np.ndarray
+    errors: np.ndarray | None = None
+
+    @property
+    def size(self) -> np.ndarray:
+        """Each state's magnitude, ``(n_states, 1)``."""
+        return magnitudes(np.abs(self.values[:, 3]).max(axis=0))[:, None]
+
+    def steps_of(self, segments: np.ndarray) -> np.ndarray:
+        """Return the step that ends each of the segments."""
+        return np.searchsorted(self.edges, segments + 1) - 1
+
+    def at(self, segments: np.ndarray) -> np.ndarray:
+        """Return the states at the end of the segments, ``(n_states, n_segments)``."""
+        return self.values[self.steps_of(segments), 3].T
+
+    def on(self, edges: np.ndarray) -> "Path":
+        """Interpolate onto other steps."""
+        positions = _positions(edges)
+        step = np.clip(np.searchsorted(self.edges, positions) - 1, 0, len(self.values) - 1)
+        fraction = (positions - self.edges[step]) / np.diff(self.edges)[step]
+        weights = fraction[..., None, None] ** _POWERS @ _CUBIC
+        values = self.values[step]
+        change = (weights @ (values[..., 1:, :] - values[..., :1, :]))[..., 0, :]
+        return Path(edges, values[..., 0, :] + change)
+
+    def coarser(self, timeline: Timeline) -> "Path":
+        """Join neighbouring steps that are far more accurate than they need be."""
+        if self.errors is None:
+            return self
+        inner, segment = self.edges[1:-1], self.edges[1:-1].astype(int)
+        spare = (np.maximum(self.errors[1:], self.errors[:-1]) < 0.004) & (inner != segment)
+        joined = (self.edges[2:] - self.edges[:-2]) * timeline.span[segment]
+        spare &= joined * LEAST_STEPS <= 2 * timeline.durations()[segment]
+        spare[1::2] = False
+        if spare.sum() < 0.1 * len(spare) + 4:
+            return self
+        return self.on(np.delete(self.edges, 1 + np.flatnonzero(spare)))
+
+
+def _positions(edges: np.ndarray) -> np.ndarray:
+    positions = edges[:-1, None] + np.diff(edges)[:, None] * NODES
+    positions[:, 3] = edges[1:]
+    return positions
+
+
+def _split(edges: np.ndarray, pieces: np.ndarray) -> np.ndarray:
+    marks = np.append(0, np.cumsum(pieces))
+    return np.unique(np.interp(np.arange(marks[-1] + 1), marks, edges))
+
+
+class _Steps:
+    """The times, lengths and inputs of some steps."""
+
+    def __init__(self, timeline: Timeline, edges: np.ndarray, p: Values) -> None:
+        self.timeline, self.p = timeline, p
+        self.segment = segment = edges[:-1].astype(int)
+        span = timeline.span[segment]
+        self.h = np.diff(edges) * span
+        # Just inside the step, so that a switch in rhs at a row's time falls between two steps.
+        elapsed = ((edges[:-1] - segment) * span)[:, None] + self.h[:, None] * NODES.clip(1e-9, 1 - 1e-9)
+        self.t = (timeline.start[segment, None] + elapsed).ravel()
+        self.values = {**p, **timeline.inputs_at(segment.repeat(4), elapsed.ravel())}
+        self.jumps = np.flatnonzero(span == 0)
+        self.events = np.flatnonzero(timeline.is_event[segment])
+        self.keep, self.add = timeline.keep[segment], timeline.add[segment]
+
+    def linearize(
+        self, system: System, y: np.ndarray, size: np.ndarray, steps: Mapping[str, float] | None
+    ) -> None:
+        """Evaluate the derivatives ``f`` at the nodes, and the states ``after`` each jump."""
+        count, _, n = y.shape
+        rates = partial(system.rates, size=size)
+        found = system.linearize(rates, self.t, y.reshape(-1, n).T, self.values, size, steps)
+        self.f, self.f_y, self.f_p = (a.reshape(count, 4, *a.shape[1:]) for a in found)
+        self.f[self.jumps] = self.f_y[self.jumps] = self.f_p[self.jumps] = 0
+        self.after, self.after_y = self.keep * y[:, 0] + self.add, self.keep[..., None] * np.eye(n)
+        if len(events := self.events):
+            segment = self.segment[events]
+            t, p = self.timeline.start[segment], {**self.p, **self.timeline.event_at(segment)}
+            found = system.linearize(system.after_event, t, y[events, 0].T, p, size, steps)
+            self.after[events], self.after_y[events], self.after_p = found
+
+    def matrix(self) -> np.ndarray:
+        """Return the derivative of each step's stage equations by its stages, ``(S, 3n, 3n)``."""
+        n = self.f.shape[-1]
+        scaled = (self.f_y[:, 1:] * self.h[:, None, None, None]).transpose(0, 2, 1, 3)
+        blocks = BUTCHER[:, None, :, None] * scaled[:, None]
+        return np.eye(3 * n) - blocks.reshape(-1, 3 * n, 3 * n)
+
+
+def _recur(transition: np.ndarray, forcing: np.ndarray) -> np.ndarray:
+    """Solve x[k] = transition[k] @ x[k - 1] + forcing[k] from zero, as one banded system."""
+    count, n, _ = transition.shape
+    band = np.zeros((count, n, 2 * n))
+    i, j = np.indices((n, n))
+    band[:-1, j, n + i - j] = -transition[1:]
+    x, _ = dtbtrs(band.reshape(-1, 2 * n).T, forcing.reshape(count * n, -1), uplo="L", diag="U")
+    return x.reshape(forcing.shape)
+
+
+def _newton(system: System, timeline: Timeline, p: Values, path: Path) -> Path | None:
+    """Iterate from ``path``, splitting steps as needed. Return None on failure."""
+    n, most_steps = path.values.shape[-1], 30 * len(path.values) + 3000
+    start = np.abs(timeline.add[timeline.firsts])
+    seed = np.where(start > 0, start, np.inf).min(axis=0)
+    steps, y, size, fresh = _Steps(timeline, path.edges, p), path.values, path.size, 0
+    unsigned = y.min(axis=(0, 1)) >= -1e-6 * size[:, 0]
+    for iteration in range(MOST_ITERATIONS):
+        steps.linearize(system, y, size, None)
+        h = steps.h[:, None, None]
+        defect = steps.after[:, None] + h * (BUTCHER @ steps.f[:, 1:]) - y[:, 1:]
+        sides = np.empty((len(y), 3, n, n + 1))
+        sides[..., :n], sides[..., n] = steps.after_y[:, None], defect
+        solved = np.linalg.solve(steps.matrix(), sides.reshape(-1, 3 * n, n + 1))
+        change = np.zeros(y.shape)
+        change[1:, 0] = _recur(solved[:, -n:, :n], solved[:, -n:, n])[:-1]
+        change[:, 1:] = (solved[..., n:] + solved[..., :n] @ change[:, 0, :, None]).reshape(-1, 3, n)
+        if not np.isfinite(change).all():
+            return None
+        # Rate laws have poles and false solutions at negative amounts, so approach zero gradually.
+        held = (y > 1e-7 * size[:, 0]) & unsigned & (fresh < 8)
+        y = np.where(held, np.maximum(y + change, 0.03 * y), y + change)
+        y[1:, 0] = y[:-1, 3]
+        path, fresh = Path(path.edges, y), fresh + 1
+        size = path.size
+        unit = RTOL * (np.abs(y).max(axis=1) + FLOOR * np.clip(seed, 1e-9 * size[:, 0], size[:, 0]))
+        remaining = (np.abs(change).max(axis=1) / unit).max()
+        if remaining > 1e4 and (fresh % 6 or iteration < 5):
+            continue
+
+        slope = steps.f[:, 0, :, None] + steps.f_y[:, 0] @ change[:, 0, :, None]
+        estimate = GAMMA * (h * slope - (_CUBIC[0] @ (y[:, 1:] - y[:, :1]))[..., None])
+        damping = np.linalg.inv(np.eye(n) - GAMMA * h * steps.f_y[:, 0])
+        errors = (np.abs(damping @ (damping @ estimate))[..., 0] / unit).max(axis=1)
+        errors[steps.jumps] = 0
+        if errors.max() <= 1:
+            if remaining < 10:
+                return Path(path.edges, y, errors)
+            continue
+        pieces = np.where(errors > 0.5, np.ceil(1.4 * errors**0.25).clip(2, 8), 1)
+        if not pieces.sum() < most_steps:
+            return None
+        path = path.on(_split(path.edges, pieces))
+        steps, y = _Steps(timeline, path.edges, p), path.values
+    return None
+
+
+@np.errstate(all="ignore")
+@torch.inference_mode()
+def iterate(system: System, timeline: Timeline, p: Values, guess: Path | None) -> Path | None:
+    """Solve by Newton's method from ``guess``, or from constant states. None if it fails."""
+    if guess is None:
+        edges = _coarsest(timeline)
+        experiment = np.searchsorted(timeline.firsts, edges[:-1], side="right") - 1
+        values = timeline.add[timeline.firsts][experiment, None].repeat(4, axis=1)
+        values[1:, 0] = values[:-1, 3]
+        guess = Path(edges, values)
+    try:
+        return _newton(system, timeline, p, guess)
+    except np.linalg.LinAlgError:
+        return None
+
+
+def _coarsest(timeline: Timeline) -> np.ndarray:
+    share = timeline.span / np.maximum(timeline.durations(), 1e-300)
+    return _split(np.arange(len(share) + 1.0), np.ceil(share * LEAST_STEPS / 2).clip(min=1))
+
+
+def restart(system: System, timeline: Timeline, p: Values) -> Path:
+    """Solve by marching, and polish the result if Newton's method can."""
+    positions, states = march(system, timeline, p, timeline.add[timeline.firsts, :, None], RTOL / 10)
+    edges = np.union1d(positions[::3], np.arange(len(timeline.span) + 1))
+    nodes = _positions(edges)
+    marched = Path(edges, np.stack([np.interp(nodes, positions, y) for y in states[..., 0].T], -1))
+    return iterate(system, timeline, p, marched) or marched
+
+
+def solve(system: System, timeline: Timeline, p: Values, guess: Path | None = None) -> Path:
+    """Return the solution, or raise `SimulationError` with the reason why there is none."""
+    return iterate(system, timeline, p, guess) or restart(system, timeline, p)
+
+
+@np.errstate(all="ignore")
+@torch.inference_mode()
+def differentiate(
+    function: Callable[..., np.ndarray],
+    system: System,
+    timeline: Timeline,
+    p: Values,
+    path: Path,
+    steps: Mapping[str, float],
+    starts: list[int],
+) -> np.ndarray:
+    """Return the derivatives of ``function(t, y, p, nudge)`` at the rows, ``(n_rows, m, K)``.
+
+    They are taken along the solution ``path``: by the initial values of the states ``starts`` (in
+    each row's own experiment), then by the parameters in ``steps``, then by the weights.
+    """
+    (count, _, n), size, k = path.values.shape, path.size, len(starts)
+    width = k + len(steps) + (len(system.weights) if system.terms else 0)
+    rows, by_all = path.steps_of(timeline.rows), np.zeros((len(timeline.rows), n, width))
+    carried, chunk = np.zeros((n, width)), max(CHUNK // (4 * n * (width + 3 * n)), 1)
+    for first in range(0, count, chunk):
+        some = _Steps(timeline, path.edges[first : first + chunk + 1], p)
+        some.linearize(system, path.values[first : first + chunk], size, steps)
+        # How a step's end answers a defect in each stage's equation: (S, n, 3, n).
+        last = np.eye(3 * n)[None, :, -n:]
+        answer = np.linalg.solve(some.matrix().swapaxes(1, 2), last).swapaxes(1, 2).reshape(-1, n, 3, n)
+        by_rates = (BUTCHER.T @ answer).reshape(-1, n, 3 * n) * some.h[:, None, None]
+        forcing = np.zeros((len(some.h), n, width))
+        forcing[..., k:] = by_rates @ some.f_p[:, 1:].reshape(len(some.h), 3 * n, width - k)
+        if len(some.events):
+            forcing[some.events, :, k:] = some.after_p
+        forcing[np.isin(some.segment, timeline.firsts), :, :k] = np.eye(n)[:, starts]
+        transition = answer.sum(axis=2) @ some.after_y
+        forcing[0] += transition[0] @ carried
+        found = _recur(transition, forcing)
+        here = (rows >= first) & (rows < first + chunk)
+        by_all[here], carried = found[rows[here] - first], found[-1]
+
+    values = {**p, **timeline.inputs_of_rows()}
+    _, by_y, by_p = system.linearize(function, timeline.row_times, path.at(timeline.rows), values, size, steps)
+    total = by_y @ by_all
+    total[..., k:] += by_p
+    return total

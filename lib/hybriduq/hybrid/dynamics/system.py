@@ -1,0 +1,232 @@
+"""The user's equations and the network, evaluated together on many points at once."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from .structure import Structure
+from .terms import TANGENT, Terms, namespace
+
+Values = Mapping[str, Any]  # parameters and inputs by name: numbers, or one value per point
+
+STEP = 3e-7  # relative step of finite differences
+CUSHION = 1e-7  # of a positive state's size: the depth below zero at which it comes to rest
+ROUND_OFF = 1e-5  # of a state's size: how far below zero a solver's trial point may stray
+
+
+class SimulationError(RuntimeError):
+    """The solution blew up, or the equations could not be evaluated along it."""
+
+
+@dataclass(frozen=True)
+class System:
+    """The equations at given weights. Its methods take ``(t, y, p)``, as arrays or as tensors.
+
+    Attributes
+    ----------
+    terms
+        Without them the network is off, and learned terms are read from ``p``.
+    deviations
+        ``(n_points, K)``: a posterior draw of the weights for each point, less ``weights``.
+    """
+
+    structure: Structure
+    terms: Terms | None = None
+    weights: Any = None
+    deviations: np.ndarray | None = None
+
+    @cached_property
+    def _layers(self) -> tuple[list[Any], list[Any] | None]:
+        assert self.terms is not None
+        split = self.terms.network.layers
+        drawn = None if self.deviations is None else split(self.weights + TANGENT * self.deviations)
+        return split(self.weights), drawn
+
+    @cached_property
+    def _positive(self) -> np.ndarray | None:
+        mask = self.structure.mask(self.structure.positive)
+        return mask[:, None] if mask.any() else None
+
+    def _physical(self, y: Any) -> Any:
+        if self._positive is None:
+            return y
+        xp = namespace(y)
+        return xp.where(xp.asarray(self._positive), y.clip(min=0), y)
+
+    def features(self, t: Any, y: Any, p: Values) -> Any:
+        """Return the network's scaled inputs, ``(n_points, n_features)``."""
+        assert self.terms is not None
+        states = dict(zip(self.structure.initial, self._physical(y), strict=True))
+        return self.terms.inputs({"t": t, **p, **states}, y)
+
+    def _network(self, t: Any, y: Any, p: Values, nudge: Any) -> tuple[Any, Values]:
+        """Return the network's outputs plus ``nudge``, and ``p`` with the learned terms."""
+        if self.terms is None:
+            return None, p
+        z = self.terms.outputs(self.features(t, y, p), *self._layers) + nudge
+        return z, {**p, **self.terms.values(z)}
+
+    def _parts(self, t: Any, y: Any, p: Values, nudge: Any) -> tuple[Any, Any, Values]:
+        """Return the mechanistic derivatives, the network's correction, and the full ``p``."""
+        structure, y = self.structure, self._physical(y)
+        z, p = self._network(t, y, p, nudge)
+        found = _call("rhs", structure, t, y, p)
+        if missing := [n for n in structure.initial if n not in found and n not in structure.correct]:
+            raise ValueError(
+                f"rhs returned derivatives of {list(found)}, but none of {missing}. Return 0 for a "
+                "state that does not change."
+            )
+        f = _stack("rhs", found, structure.states, y)
+        corrected = self.terms is not None and structure.correct
+        return f, self.terms.correction(z, y, f) if self.terms and corrected else 0.0, p
+
+    def rates(self, t: Any, y: Any, p: Values, nudge: Any = 0.0, *, size: Any) -> Any:
+        """Return dy/dt. ``size`` is each state's magnitude, and broadcasts against ``y``."""
+        xp = namespace(y)
+        mechanistic, correction, _ = self._parts(t, y, p, nudge)
+        f = mechanistic + correction
+        if xp is np and np.isnan(f).any():
+            # A root or logarithm of a state that has just run out.
+            strayed = (y < 0) & (y > -ROUND_OFF * size) & np.isnan(f).any(axis=0)
+            if strayed.any():
+                return self.rates(t, np.where(strayed, 0.0, y), p, nudge, size=size)
+        if self._positive is None:
+            return f
+        # A drain fades out just below zero: the derivative stays continuous, as solvers need.
+        brake = (1 + y / xp.asarray(CUSHION * size)).clip(min=None if xp is np else 0, max=1)
+        return xp.where(xp.asarray(self._positive) & (f < 0), f * brake, f)
+
+    def after_event(self, t: Any, y: Any, p: Values, nudge: Any = 0.0) -> Any:
+        """Return the states after ``on_event``. ``p`` includes the event's columns."""
+        y = self._physical(y)
+        found = _call("on_event", self.structure, t, y, self._network(t, y, p, nudge)[1])
+        states = self.structure.states
+        return _stack("on_event", {**dict(zip(states, y, strict=True)), **found}, states, y)
+
+    def observed(self, t: Any, y: Any, p: Values, nudge: Any = 0.0) -> dict[str, Any]:
+        """Return the states and what ``observe`` derives from them, by name."""
+        y = self._physical(y)
+        states = dict(zip(self.structure.initial, y, strict=True))
+        if self.structure.observe is None:
+            return states
+        found = _call("observe", self.structure, t, y, self._network(t, y, p, nudge)[1])
+        if twice := [name for name in found if name in states]:
+            raise ValueError(f"observe returned {twice}, which are states. Give it other names.")
+        return states | dict(zip(found, _stack("observe", found, tuple(found), y), strict=True))
+
+    def learned(self, t: Any, y: Any, p: Values, nudge: Any = 0.0) -> dict[str, Any]:
+        """Return the learned terms, and the corrections under names such as ``"dB/dt"``."""
+        structure = self.structure
+        _, correction, p = self._parts(t, y, p, nudge)
+        added = {f"d{n}/dt": correction[structure.states.index(n)] for n in structure.correct}
+        return {name: p[name] for name in structure.learn} | added
+
+    def linearize(
+        self,
+        function: Callable[..., np.ndarray],
+        t: np.ndarray,
+        y: np.ndarray,
+        p: Values,
+        size: np.ndarray,
+        steps: Mapping[str, float] | None = None,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Differentiate ``function(t, y, p, nudge) -> (m, n_points)`` in one call.
+
+        Returns its values ``(n_points, m)`` and its derivatives by the states ``(n_points, m, n)``.
+        Given the parameters' difference ``steps``, the third array holds the derivatives by those
+        parameters and then the weights. Differences, unlike automatic differentiation, stay finite
+        where a root's argument is zero.
+        """
+        (n, points), k = y.shape, len(steps or ())
+        network = self.terms.network if self.terms and steps is not None else None
+        o = network.n_outputs if network else 0
+        copies = 1 + n + k + o
+        increments = np.empty((copies - 1, points))
+        increments[:n] = STEP * np.maximum(np.abs(y), 1e-4 * size)
+        increments[n:] = np.array([*(steps or {}).values(), *[STEP] * o])[:, None]
+
+        def spread(values: Any, first: int) -> np.ndarray:
+            """Copy rows for each difference, and move row i in copy ``first + i``."""
+            rows = np.arange(len(values))
+            wide = np.empty((len(values), copies, points))
+            wide[:] = values[:, None]
+            wide[rows, first + rows] += increments[first - 1 + rows]
+            return wide.reshape(len(values), -1)
+
+        wide = {
+            name: np.concatenate([value] * copies) if isinstance(value, np.ndarray) else value
+            for name, value in p.items()
+        }
+        if steps:
+            values = np.array([[p[name]] for name in steps])
+            wide.update(zip(steps, spread(values, 1 + n), strict=True))
+        nudge = spread(np.zeros((o, 1)), 1 + n + k) if o else 0.0
+        f = function(np.concatenate([t] * copies), spread(y, 1), wide, nudge)
+        f = f.reshape(-1, copies, points)
+        slopes = ((f[:, 1:] - f[:, :1]) / increments).transpose(2, 0, 1)
+        by_parameters = slopes[..., n : n + k]
+        if network:
+            by_weights = network.linearize(self.weights, self.features(t, y, p))[1]
+            by_parameters = np.concatenate([by_parameters, slopes[..., n + k :] @ by_weights], -1)
+        return f[:, 0].T, slopes[..., :n], by_parameters
+
+
+def _call(role: str, structure: Structure, t: Any, y: Any, p: Values) -> Mapping[str, Any]:
+    """Call one of the user's functions, on fresh tensors that it may change in place."""
+    plain = {name: value for name, value in p.items() if isinstance(value, float)}
+    tensors = dict(zip(plain, torch.from_numpy(np.array([*plain.values()])).unbind(), strict=True))
+    tensors.update((name, _fresh(value)) for name, value in p.items() if name not in plain)
+    states = dict(zip(structure.initial, _fresh(y).unbind(), strict=True))
+    try:
+        found = getattr(structure, role)(_fresh(t), states, tensors)
+    except KeyError as error:
+        raise ValueError(
+            f"{role} asked for {error}, but y holds the states {list(states)} and p holds "
+            f"{list(tensors)}. Add it to initial, parameters, inputs or learn."
+        ) from error
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        raise TypeError(
+            f"{role}(t, y, p) failed: {error}\nt and the entries of y and p are torch tensors with "
+            "many values at once. Use torch.exp, torch.where and torch.clamp in place of math.exp, "
+            "numpy, if and max."
+        ) from error
+    if not isinstance(found, Mapping):
+        raise TypeError(f"{role} must return a dict by name, not {type(found).__name__}.")
+    return found
+
+
+def _fresh(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return torch.from_numpy(np.array(value, dtype=float, order="C"))
+
+
+def _stack(role: str, found: Mapping[str, Any], order: tuple[str, ...], like: Any) -> Any:
+    """Return the named values as the rows of one array. A row that is left out is zero."""
+    xp = namespace(like)
+    rows = xp.zeros((len(order), like.shape[1]), dtype=like.dtype)
+    for name, value in found.items():
+        if name not in order:
+            raise ValueError(f"{role} returned {name!r}, but the states are {list(order)}.")
+        try:
+            is_tensor = xp is np and isinstance(value, torch.Tensor)
+            rows[order.index(name)] = value.numpy(force=True) if is_tensor else value
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"{role} must return a number, or a tensor shaped like y[...], for {name!r}: {error}"
+            ) from error
+    return rows
+
+
+def stacked(function: Callable[..., Values], names: tuple[str, ...]) -> Callable[..., Any]:
+    """Turn a method that returns values by name into one that returns ``(len(names), n_points)``."""
+
+    def rows(t: Any, y: Any, p: Values, nudge: Any = 0.0) -> Any:
+        found = function(t, y, p, nudge)
+        return _stack("observe", {name: found[name] for name in names}, names, y)
+
+    return rows

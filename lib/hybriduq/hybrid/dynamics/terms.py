@@ -1,0 +1,107 @@
+"""The network's place in the equations: what it sees, and what its outputs mean."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.linalg import null_space
+
+from ..network import Network
+
+GATE = 0.02  # of a positive state's size: below it, the network's demand on that state fades out
+TANGENT = 1e-5  # step along a posterior draw that gives the linearised network
+
+
+def namespace(array: Any) -> Any:
+    """Return torch for a tensor, as in Adam's differentiable solves, and numpy otherwise."""
+    return torch if isinstance(array, torch.Tensor) else np
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A network with its scaling. Its outputs are the learned terms, then one rate per direction.
+
+    Attributes
+    ----------
+    features, centre, width
+        The network sees ``(feature - centre) / width``.
+    learned
+        Each learned term's value at zero output, its change per unit output, and whether it is
+        positive.
+    directions
+        ``(n_states, n_rates)``: the change of the states' derivatives per unit of each rate.
+    closure
+        ``(n_states, n_states)``: maps the mechanistic derivatives to the correction that makes up
+        their imbalance. None unless the system is closed.
+    gates
+        ``(n_states, 1)``: the level at which a positive state runs out; zero for other states.
+    """
+
+    network: Network
+    features: tuple[str, ...]
+    centre: np.ndarray
+    width: np.ndarray
+    learned: Mapping[str, tuple[float, float, bool]]
+    directions: np.ndarray
+    closure: np.ndarray | None
+    gates: np.ndarray
+
+    def inputs(self, values: Mapping[str, Any], like: Any) -> Any:
+        """Return the scaled features, ``(n_points, n_features)``."""
+        xp = namespace(like)
+        x = xp.empty((len(self.features), like.shape[1]), dtype=like.dtype)
+        for i, name in enumerate(self.features):
+            x[i] = values[name]
+        return (x.T - xp.asarray(self.centre)) / xp.asarray(self.width)
+
+    def outputs(self, x: Any, layers: list[Any], drawn: list[Any] | None) -> Any:
+        """Return the outputs ``(n_outputs, n_points)``, linearised towards each point's draw.
+
+        The Laplace posterior describes the linearised network. The network itself, at such weights,
+        would miss the data.
+        """
+        z = self.network.apply(layers, x)
+        if drawn is not None:
+            z = z + (self.network.apply(drawn, x[:, None])[:, 0] - z) / TANGENT
+        return z.T
+
+    def values(self, z: Any) -> dict[str, Any]:
+        """Return the learned terms in the user's units."""
+        xp, values = namespace(z), {}
+        for row, (name, (start, unit, positive)) in zip(z, self.learned.items(), strict=False):
+            if positive:
+                values[name] = start / np.log(2) * xp.logaddexp(2 * row, 0 * row)
+            else:
+                values[name] = start + unit * row
+        return values
+
+    def correction(self, z: Any, y: Any, mechanistic: Any) -> Any:
+        """Return what the network adds to the derivatives."""
+        xp, rates = namespace(z), z[len(self.learned) :]
+        if (positive := np.flatnonzero(self.gates)).size:
+            # Slowing a whole reaction, not one of its states, keeps the totals.
+            supply = xp.log(xp.tanh(y[positive] / xp.asarray(self.gates[positive])) + 1e-100)
+            uses = xp.asarray(np.sign(self.directions[positive].T))
+            forward, backward = (-uses).clip(min=0) @ supply, uses.clip(min=0) @ supply
+            rates = rates * xp.exp(xp.where(rates > 0, forward, backward))
+        added = xp.asarray(self.directions) @ rates
+        return added if self.closure is None else added + xp.asarray(self.closure) @ mechanistic
+
+
+def transfers(totals: np.ndarray) -> np.ndarray:
+    """Return the reactions, as columns, among the fewest states that leave ``totals`` unchanged.
+
+    Any conserving change is a sum of these that uses up no state but those that it lowers itself
+    (they are the elementary vectors of the null space), so each can stop when its reactant is gone.
+    """
+    n, found = totals.shape[1], []
+    for size in range(1, np.linalg.matrix_rank(totals) + 2):
+        for members in map(list, combinations(range(n), size)):
+            basis = null_space(totals[:, members])
+            if basis.shape[1] == 1 and np.abs(basis).min() > 1e-12:
+                found.append(np.zeros(n))
+                found[-1][members] = basis[:, 0]
+    return np.reshape(found, (-1, n)).T

@@ -1,0 +1,429 @@
+"""Differential equations with unknown parameters, unknown terms, or both."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from .dynamics import report
+from .dynamics.experiments import Experiment, is_several, read_experiments
+from .dynamics.fitting import fit_experiments
+from .dynamics.misfit import Unknowns
+from .dynamics.posterior import laplace
+from .dynamics.prediction import Estimate, Response
+from .dynamics.structure import COUPLED, Equations, Structure, coefficients, intervals, names, numbers
+from .dynamics.system import System
+from .network import Network
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from ..uncertainty.inputs import Ensemble
+
+FORMAT = 1  # of a pickled model
+
+
+class HybridODE:
+    """dy/dt = rhs(t, y, p) + network(features), fitted to experiments.
+
+    Parameters
+    ----------
+    rhs
+        ``rhs(t, y, p)`` returns each state's derivative by name. ``y`` and ``p`` map names to torch
+        tensors that hold many values at once. A state in ``correct`` may be left out.
+    initial, parameters
+        Values by name; for those in ``estimate``, starting guesses.
+    estimate
+        Parameters, and states whose initial value is unknown (one value per experiment).
+    inputs, interpolate
+        Columns that ``rhs`` reads from ``p``. Each is held until its next value, unless it is in
+        ``interpolate``, which joins the values with straight lines.
+    correct, learn
+        States to whose derivatives the network adds, and entries of ``p`` that it supplies.
+    hidden, features
+        The network's layer widths, and what it sees: states, inputs, parameters or ``"t"``. By
+        default it sees the states and inputs.
+    positive, bounds
+        States, learned terms and parameters that cannot go negative; and ``(lower, upper)`` for
+        estimated quantities, with None for no bound.
+    conserve, closed
+        Weighted totals that the corrections leave unchanged: ``["A", "B"]``, ``{"A": 1, "B": 2}``
+        or a list of such mappings. With ``closed`` the totals are constant: the corrected states
+        also take up whatever ``rhs`` loses.
+    stoichiometry
+        Reactions such as ``[{"A": -1, "B": 2}]``. The network gives the rate of each.
+    observe
+        ``observe(t, y, p)`` returns measured quantities that are not states, by name.
+    on_event
+        ``on_event(t, y, p)`` returns the states that an event changes, and finds the columns of the
+        events table in ``p``. Without it, those columns are added to the states of their names.
+    t0
+        The time at which ``initial`` holds, or ``"first"`` for each table's earliest time.
+    rng
+        Seed of the starting weights and the posterior draws.
+
+    Attributes
+    ----------
+    parameters_, standard_errors_
+        Values of all parameters, and errors of the estimated ones, which allow for the network's
+        freedom. Estimated initial values go by their state's name, as arrays if there are several.
+    correlation_, initial_
+        A table of the estimates' correlations, and each experiment's initial values.
+    unidentified_, identifiability_
+        The names that the data do not determine, and a sentence that explains it.
+    noise_, rmse_, sse_
+        Noise SD and root mean squared residual by column, and the sum of all squared residuals.
+    n_weights_, effective_weights_, log_evidence_, history_, converged_
+        The network's size, how much of it the data determine, and the course of training.
+    """
+
+    def __init__(
+        self,
+        rhs: Equations,
+        initial: Mapping[str, float],
+        parameters: Mapping[str, float] | None = None,
+        *,
+        estimate: Sequence[str] = (),
+        inputs: Sequence[str] = (),
+        interpolate: Sequence[str] = (),
+        correct: Sequence[str] = (),
+        learn: Sequence[str] = (),
+        hidden: Sequence[int] = (8, 8),
+        features: Sequence[str] | None = None,
+        positive: Sequence[str] = (),
+        bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
+        conserve: Any = None,
+        closed: bool = False,
+        stoichiometry: Any = None,
+        observe: Equations | None = None,
+        on_event: Equations | None = None,
+        t0: float | str = 0.0,
+        rng: int | np.random.Generator | None = 0,
+    ) -> None:
+        initial = numbers("initial", initial)
+        parameters = numbers("parameters", {} if parameters is None else parameters)
+        states, inputs = tuple(initial), names("inputs", inputs, None)
+        learn = names("learn", learn, None)
+        fixed = [name for name in parameters if name not in learn]
+        totals = coefficients("conserve", conserve, states)
+        reactions = coefficients("stoichiometry", stoichiometry, states)
+        involved = np.vstack([totals, reactions]).any(axis=0)
+        self.structure = Structure(
+            rhs=rhs,
+            observe=observe,
+            on_event=on_event,
+            initial=initial,
+            parameters=parameters,
+            estimate=names("estimate", estimate, [*fixed, *states]),
+            inputs=inputs,
+            interpolate=names("interpolate", interpolate, inputs),
+            correct=names("correct", correct, states)
+            or tuple(name for name, used in zip(states, involved, strict=True) if used),
+            learn=learn,
+            features=(*states, *inputs)
+            if features is None
+            else names("features", features, [*states, *inputs, *fixed, "t"]),
+            positive=names("positive", positive, [*states, *learn, *fixed]),
+            bounds=intervals(bounds or {}, [*fixed, *states]),
+            totals=totals,
+            reactions=reactions,
+            closed=closed,
+            hidden=Network(1, hidden, 1).hidden,  # type: ignore[arg-type]
+            t0=t0,
+        )
+        self._seed = int(np.random.default_rng(rng).integers(2**32))
+        self._experiments: list[Experiment] = []
+        self._estimate = Estimate(Unknowns(self.structure, np.array([[*initial.values()]]), {}), np.empty(0))
+
+    def fit(
+        self,
+        data: pd.DataFrame | Sequence[pd.DataFrame],
+        time: str = "t",
+        *,
+        initial: Any = None,
+        events: Any = None,
+        sigma: float | Mapping[str, float] | str | None = None,
+        optimizer: str = "lm",
+        max_iter: int | None = None,
+        learning_rate: float = 0.01,
+    ) -> "HybridODE":
+        """Estimate the parameters, initial values and network, and return the model.
+
+        Parameters
+        ----------
+        data, time
+            One table per experiment, and the name of the time column. Columns named after states
+            or observed quantities are measurements. Cells may be blank, and rows in any order.
+        initial, events
+            For each table, the initial values that differ from the model's, and a table of feeds
+            and withdrawals. A row at an event's time is read just before the event.
+        sigma
+            Known noise SD, for all columns or by column; that of other columns is estimated.
+            ``"estimate"`` estimates each. By default a hybrid does so, and a purely mechanistic
+            fit is unweighted.
+        optimizer, max_iter, learning_rate
+            ``"lm"`` is Levenberg-Marquardt with Bayesian regularisation, and needs no setting.
+            ``"adam"`` takes ``max_iter`` steps (600) at ``learning_rate``, unregularised.
+        """
+        structure = self.structure
+        if optimizer not in ("lm", "adam"):
+            raise ValueError(f"optimizer={optimizer!r}: choose 'lm' or 'adam'.")
+        if max_iter is not None and not (isinstance(max_iter, Integral) and max_iter > 0):
+            raise ValueError(f"max_iter={max_iter!r}: give a whole number above zero.")
+        if not (structure.estimate or structure.has_network):
+            raise ValueError("There is nothing to fit. Give estimate, correct or learn.")
+        experiments = read_experiments(structure, data, time, initial, events)
+        misfit, fit = fit_experiments(
+            structure,
+            experiments,
+            sigma=sigma,
+            optimizer=optimizer,
+            max_iter=max_iter,
+            learning_rate=learning_rate,
+            rng=np.random.default_rng(self._seed),
+        )
+        unknowns, measured, posterior = misfit.unknowns, misfit.data, laplace(misfit, fit)
+        self._experiments = experiments
+        self._estimate = Estimate(unknowns, fit.parameters, posterior, self._seed + 1)
+
+        def by_name(values: np.ndarray) -> dict[str, Any]:
+            found = {n: values[np.array(unknowns.names) == n] for n in structure.estimate}
+            return {name: v.item() if len(v) == 1 else v for name, v in found.items()}
+
+        labels, m = unknowns.labels, len(unknowns.names)
+        known = {n: v for n, v in structure.parameters.items() if n not in structure.learn}
+        self.parameters_ = known | by_name(fit.parameters[:m])
+        self.standard_errors_ = by_name(posterior.standard_errors)
+        self.correlation_ = pd.DataFrame(posterior.correlation, labels, labels)
+        starts = unknowns.unpack(fit.parameters)[2].tolist()
+        self.initial_ = [dict(zip(structure.states, row, strict=True)) for row in starts]
+        self.unidentified_ = [labels[i] for i in np.flatnonzero(posterior.undetermined | posterior.imitated)]
+        self.identifiability_ = report.identifiability(self._estimate)
+        rmse = np.sqrt(measured.mean(fit.residuals**2))
+        self.noise_ = dict(zip(measured.names, posterior.noise.tolist(), strict=True))
+        self.rmse_ = dict(zip(measured.names, rmse.tolist(), strict=True))
+        self.sse_ = float(fit.residuals @ fit.residuals)
+        self.n_weights_, self.effective_weights_ = len(fit.parameters) - m, fit.gamma
+        self.log_evidence_, self.history_ = fit.log_evidence, fit.history
+        self.converged_ = fit.converged or optimizer == "adam"
+        return self
+
+    def predict(
+        self,
+        data: Any,
+        time: str | None = None,
+        *,
+        initial: Any = None,
+        events: Any = None,
+        level: float | None = None,
+        noise: bool = False,
+    ) -> Any:
+        """Simulate at a table's times and inputs, or at an array of times.
+
+        Returns a DataFrame of the time, the states and the observed quantities, row for row, or a
+        list of them for a list of tables. Measured columns are ignored. A model without a network
+        needs no fit.
+
+        Parameters
+        ----------
+        initial, events
+            As in `fit`. Other initial values are the model's. An estimated one is that of the
+            matching experiment of the fit, or else the mean over the experiments.
+        level, noise
+            With a level such as 0.95, columns ``<name>_lower`` and ``<name>_upper`` bound the true
+            value, or with ``noise`` a new measurement.
+        """
+        if noise and level is None:
+            raise ValueError("noise=True widens the bands. Ask for them too, as in level=0.95.")
+        return self._tabulate(data, time, initial, events, lambda s: s.observed, level, noise)
+
+    def learned(
+        self,
+        data: Any,
+        time: str | None = None,
+        *,
+        initial: Any = None,
+        events: Any = None,
+        level: float | None = None,
+    ) -> Any:
+        """Like `predict`, but add the network's terms: learned ones, and corrections as ``dA/dt``."""
+        return self._tabulate(data, time, initial, events, _with_terms, level, False)
+
+    def response(
+        self, data: Any, time: str | None = None, *, initial: Any = None, events: Any = None
+    ) -> Response:
+        """Return the model at a table's or an array's times, as a callable for `analyze`.
+
+        It takes parameters and initial values by name, and returns ``{state: (n, n_times)}``. An
+        input's name replaces that column with a constant. See also `network_posterior`.
+        """
+        if is_several(data):
+            raise TypeError("A response describes one experiment. Give one table, not a list.")
+        return Response(self._estimate, *self._read(data, time, initial, events)[0])
+
+    def posterior(self) -> Any:
+        """Return the estimates' joint distribution, as inputs for `analyze` of a `response`.
+
+        Each is normal, cut off at its bounds. For a hybrid, the fixed input ``network_follows``
+        makes the network compensate for each draw, as it does in the fit.
+        """
+        from scipy import stats
+
+        from ..uncertainty.inputs import Correlated
+
+        self._require_fit()
+        table, structure = self.summary(), self.structure
+        table = table[table.index.isin(structure.estimate)]
+        if table.empty or not np.isfinite(table["standard error"]).all():
+            raise ValueError(f"There is no distribution of parameters. {self.identifiability_}")
+        marginals = {}
+        for name, (value, error, _) in table.iterrows():
+            lower, upper = (np.array(structure.limits(name)) - value) / error
+            bounded = lower > -8 or upper < 8
+            marginals[name] = stats.truncnorm(lower, upper, value, error) if bounded else stats.norm(value, error)
+        joint = Correlated(marginals, self.correlation_.loc[table.index, table.index].to_numpy())
+        return joint | {COUPLED: 1.0} if structure.has_network else joint
+
+    def network_posterior(self, size: int = 200) -> "Ensemble":
+        """Return ``size`` posterior draws of the network, for a response's input ``network``.
+
+        A draw also moves the estimated quantities that are not given to the response.
+        """
+        from ..uncertainty.inputs import Ensemble
+
+        self._require_fit(network=True)
+        return Ensemble(size)
+
+    def summary(self) -> pd.DataFrame:
+        """Return each estimated quantity with its standard error and a remark."""
+        self._require_fit()
+        return report.parameter_table(self._estimate)
+
+    def plot(self, *, level: float = 0.95, axes: Any = None) -> "Figure":
+        """Draw the fit with its bands and the data, one panel per state and observed quantity."""
+        curves = self._curves(lambda system: system.observed, level)
+        time, *columns = curves[0]
+        outputs = columns[: len(columns) // 3]
+        points = [
+            pd.DataFrame(e.measurements(outputs), columns=outputs).dropna(axis=1, how="all").assign(**{time: e.times})
+            for e in self._experiments
+        ]
+        return report.draw_panels(curves, [(time, name) for name in outputs], points, level, axes)
+
+    def plot_network(self, against: str | None = None, *, level: float = 0.95, axes: Any = None) -> "Figure":
+        """Draw each of the network's terms along the fitted experiments.
+
+        ``against`` is a state, an input or the time column. The default is the network's feature
+        if it has only one, and otherwise the time.
+        """
+        self._require_fit(network=True)
+        structure, time = self.structure, self._experiments[0].time
+        choices = [time, *structure.states, *structure.inputs]
+        only = structure.features[0] if len(structure.features) == 1 else time
+        (x,) = names("against", against or (only if only in choices else time), choices)
+        terms = [*structure.learn, *(f"d{name}/dt" for name in structure.correct)]
+        return report.draw_panels(self._curves(_with_terms, level), [(x, y) for y in terms], [], level, axes)
+
+    def _curves(self, quantities: Callable[..., Any], level: float) -> list[pd.DataFrame]:
+        """Simulate the fitted experiments on a fine grid."""
+        self._require_fit(level=level)
+        curves = []
+        for i, (experiment, start) in enumerate(zip(self._experiments, self.initial_, strict=True)):
+            end = experiment.times.max()
+            after = experiment.event_times + 1e-9 * (end - experiment.t0)
+            grid = [np.linspace(experiment.t0, end, 200), experiment.times, experiment.event_times, after]
+            times = np.unique(np.concatenate(grid).clip(max=end))
+            known = {n: v for n, v in start.items() if n not in self.structure.estimate}
+            fine = replace(experiment, times=times, table=pd.DataFrame(index=times), initial=known)
+            curves.append(self._estimate.trajectory(fine, i, quantities, level, {}))
+        return curves
+
+    def _tabulate(
+        self,
+        data: Any,
+        time: str | None,
+        initial: Any,
+        events: Any,
+        quantities: Callable[..., Any],
+        level: float | None,
+        noise: bool,
+    ) -> Any:
+        if level is not None:
+            self._require_fit(level=level)
+        tables = [
+            self._estimate.trajectory(*pair, quantities, level, self.noise_ if noise else {})
+            for pair in self._read(data, time, initial, events)
+        ]
+        return tables if is_several(data) else tables[0]
+
+    def _read(self, data: Any, time: str | None, initial: Any, events: Any) -> list[tuple[Experiment, int | None]]:
+        """Read experiments, each with the index of the fitted one that it stands for, if any."""
+        if self.structure.has_network:
+            self._require_fit()
+        fitted = self._experiments
+        time = time or (fitted[0].time if fitted else "t")
+        found = read_experiments(self.structure, data, time, initial, events)
+        pairs = []
+        for i, experiment in enumerate(found):
+            same = (j for j, other in enumerate(fitted) if other.table.equals(experiment.table))
+            pairs.append((experiment, next(same, i if len(found) == len(fitted) else None)))
+        return pairs
+
+    def _require_fit(self, *, network: bool = False, level: float = 0.5) -> None:
+        if network and not self.structure.has_network:
+            raise ValueError("This model has no network. Give correct or learn.")
+        if not self._experiments:
+            raise ValueError("The model is not fitted yet. Call fit first.")
+        if not 0 < level < 1:
+            raise ValueError(f"level={level!r}: give a probability, such as 0.95.")
+
+    def _describe(self) -> tuple[list[str], list[pd.DataFrame]]:
+        structure, count = self.structure, len(self._experiments)
+        lines = [f"HybridODE of {', '.join(structure.states)}"]
+        for verb, chosen in (("corrects", structure.correct), ("supplies", structure.learn)):
+            lines[0] += f"; the network {verb} {', '.join(chosen)}" * bool(chosen)
+        if not count:
+            return [f"{lines[0]}. Not fitted."], []
+        lines[0] += f". Fitted to {count} experiment{'s' * (count > 1)}."
+        if structure.estimate:
+            lines.append(self.identifiability_)
+        if structure.has_network:
+            lines.append(f"The data determine {self.effective_weights_:.1f} of the network's {self.n_weights_} weights.")
+        posterior = self._estimate.posterior
+        assert posterior is not None
+        if streaky := [n for n, rho in zip(self.noise_, posterior.persistence, strict=True) if rho]:
+            lines.append(
+                f"The residuals of {', '.join(streaky)} run in streaks, so the model misses "
+                "something. Standard errors and bands are widened for it."
+            )
+        if not self.converged_:
+            lines.append("The fit stopped at its iteration limit: raise max_iter.")
+        columns = pd.DataFrame({"RMSE": self.rmse_, "noise SD": self.noise_}).rename_axis("column")
+        return lines, [self.summary(), columns]
+
+    def __repr__(self) -> str:
+        lines, tables = self._describe()
+        shown = [table.to_string(float_format="{:.4g}".format) for table in tables if len(table)]
+        return "\n".join([lines[0], *shown, *lines[1:]])
+
+    def _repr_html_(self) -> str:
+        return report.as_html(*self._describe())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": FORMAT, **self.__dict__}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (found := state.pop("format", None)) != FORMAT:
+            raise ValueError(f"This model was stored in format {found}, not {FORMAT}. Fit it again.")
+        self.__dict__.update(state)
+
+
+def _with_terms(system: System) -> Callable[..., dict[str, Any]]:
+    def quantities(t: Any, y: Any, p: Any, nudge: Any = 0.0) -> dict[str, Any]:
+        inputs = {name: p[name] for name in system.structure.inputs}
+        return system.observed(t, y, p, nudge) | inputs | system.learned(t, y, p, nudge)
+
+    return quantities
