@@ -33,8 +33,9 @@ def test_the_trust_interval_is_a_hard_threshold_for_each_output(model):
     assert abs(np.mean(mean[:, 0] - y[:, 0])) < 0.03
     np.testing.assert_array_equal(mean[:, 1], white_box(x)[:, 1])
     np.testing.assert_allclose(mean, white_box(x) + model.correction(x))
-    coverage = np.mean(np.abs(mean - y) < 1.96 * std, axis=0)
-    assert ((coverage > 0.9) & (coverage < 0.995)).all()
+    assert 0.9 < np.mean(np.abs(mean - y)[:, 0] < 1.96 * std[:, 0]) < 0.99
+    ignored = np.sqrt(np.mean((mean - y)[:, 1] ** 2))
+    assert np.median(std[:, 1]) == pytest.approx(ignored, rel=0.15)
 
 
 def test_the_hand_over_is_continuous_and_ends_at_the_white_box(model):

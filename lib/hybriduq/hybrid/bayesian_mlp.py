@@ -13,8 +13,8 @@ from .regressor import Scaling, TableRegressor, one_each
 from .training import levenberg_marquardt
 
 # The gain of the starting weights, and the noise assumed at first. The bold start finds weak,
-# wiggly signals. The gentle one does not mistake noise for them. The evidence decides.
-STARTS = ((1.5, 0.05), (0.3, 0.3), (1.0, 0.15))
+# wiggly signals. The gentler ones do not mistake noise for them. The evidence decides.
+STARTS = ((1.5, 0.05), (0.3, 0.3), (0.1, 1.0))
 MANY_VALUES = 500  # beyond this many measured values the starts agree, and one is enough
 
 

@@ -36,6 +36,8 @@ class ParallelHybrid(TableRegressor):
     ----------
     network_
         The `BayesianMLP`, which reports Eqs. 4 to 6.
+    deviations_, targets_
+        Measurement minus white box, before and after the trust interval; shape ``(n, m)``.
     region_
         The trained `Region`.
     noise_, white_box_rmse_
@@ -63,15 +65,15 @@ class ParallelHybrid(TableRegressor):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Train on ``X (n, d)`` and ``y (n,)`` or ``(n, m)``."""
-        self._targets = list(y.columns) if isinstance(y, pd.DataFrame) else []
+        self._output_names = list(y.columns) if isinstance(y, pd.DataFrame) else []
         x, y = self._training_data(X, y)
         trust = one_each(self.trust_interval, self.n_outputs_, "trust_interval")
         if (trust < 0).any():
             raise ValueError(f"trust_interval={self.trust_interval!r}: it cannot be negative.")
         self._bounds = bounds_of(self.output_bounds, self.n_outputs_, "output_bounds", "output")
 
-        deviation = y - self._ideal(X)
-        target = np.where(np.abs(deviation) > trust, deviation, 0.0)
+        self.deviations_ = deviation = y - self._ideal(X)
+        self.targets_ = target = np.where(np.abs(deviation) > trust, deviation, 0.0)
         # The threshold makes exact zeros, which would pass for noise-free measurements.
         discarded = np.sqrt(np.mean((deviation - target) ** 2, axis=0))
         self.network_ = BayesianMLP(
@@ -119,8 +121,8 @@ class ParallelHybrid(TableRegressor):
     def _ideal(self, X: Any) -> np.ndarray:
         X = self._as_fitted(X)
         values = self.white_box(X)
-        if isinstance(values, pd.DataFrame) and self._targets:
-            labels = [find_column(values, name) for name in self._targets]
+        if isinstance(values, pd.DataFrame) and self._output_names:
+            labels = [find_column(values, name) for name in self._output_names]
             values = values if None in labels else values[labels]
         values = self._white_box_output(np.asarray(values, float), len(X))
         failed = np.flatnonzero(~np.isfinite(values).all(axis=1))

@@ -51,7 +51,7 @@ class _State:
         for i in np.flatnonzero(self.least_scale == 0):
             slope = np.linalg.norm(self.jacobian[:, i] * self.weighting)
             reach = np.linalg.norm(self.errors * self.weighting) / slope if slope else 0.0
-            self.least_scale[i] = min(reach or 1.0, self.upper[i] - self.lower[i])
+            self.least_scale[i] = 0.1 * min(reach or 1.0, self.upper[i] - self.lower[i])
 
     def by_group(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.groups, values, len(self.counts))
