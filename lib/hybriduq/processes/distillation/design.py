@@ -20,8 +20,8 @@ BASE_HOLDUP = 10.0
 _COUNTS = ("reactive_stages", "total_stages", "stripper_stages")
 _MAY_BE_ZERO = ("reactive_stages", "holdup", "catalyst_activity", "wash_water")
 _LIMITS = {
-    "total_stages": (2, 500, "stages"),
-    "stripper_stages": (2, 500, "stages"),
+    "total_stages": (2, 200, "stages"),
+    "stripper_stages": (2, 200, "stages"),
     "pressure": (0.2, 10.0, "bar"),
     "feed_temperature": (273.15, 400.0, "K"),
     "decanter_temperature": (273.15, 400.0, "K"),

@@ -51,8 +51,8 @@ NRTL_ALPHA = np.array(
 DIMER_ENTHALPY = -58.5
 #: In bar.
 ATMOSPHERE = constants.atm / constants.bar
-#: Bubble points are sought between these temperatures, in K.
-BOILING_RANGE = (260.0, 500.0)
+#: Flashes and bubble points are confined to these temperatures, in K.
+LIQUID_RANGE = (260.0, 500.0)
 
 
 class Vapour(NamedTuple):
@@ -127,6 +127,8 @@ def decant(flows: ArrayLike, T: float) -> Layers:
     single liquid, so a split is returned only where it lowers the Gibbs energy.
     """
     z = _fractions(flows, "flows")
+    if not LIQUID_RANGE[0] <= T <= LIQUID_RANGE[1]:
+        raise ValueError(f"T must be in K and within {LIQUID_RANGE}; got {T!r}.")
 
     def aqueous_share(K: Array) -> float:
         def excess(share: float) -> float:
@@ -173,7 +175,7 @@ def bubble_point(
         layer = decant(z, T).organic
         return layer / layer.sum()
 
-    low, high = BOILING_RANGE
+    low, high = LIQUID_RANGE
     if not (pressure > 0 and excess(low, z) < 0 < excess(high, z)):
         raise ValueError(
             f"At pressure={pressure!r} this liquid does not boil between {low:g} and {high:g} K. "

@@ -9,11 +9,12 @@ in which each link touches only its neighbours. In that order the Jacobian is ba
 included, and all equations are solved at once.
 
 A stage has seven unknowns (four mole fractions, T, L and V) and seven equations (four component
-balances, the bubble point, the sum of mole fractions, and the energy balance). In a reboiler a
+balances, the energy balance, the bubble point and the sum of mole fractions). In a reboiler a
 specification takes the energy balance's place, and that balance then gives the duty. The decanter
 has ten unknowns: the mole fractions and the flow of each layer.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +26,11 @@ from .kinetics import HEAT_OF_REACTION, STOICHIOMETRY, reaction_rate
 from .newton import ConvergenceError, settle
 
 STAGE, DECANTER = 7, 10
+BANDWIDTH = STAGE + DECANTER - 1
 #: A typical heat of vaporisation in kJ/mol. It is every vapour's in the simplified column.
 LATENT_HEAT = 35.0
+#: The decanter's residence time over a tray's. A large vessel damps the recycle during start-up.
+DECANTER_SIZE = 50.0
 
 
 class Streams(NamedTuple):
@@ -115,31 +119,39 @@ class Flowsheet:
         overheads = s.vapour[..., top, :] + s.vapour[..., top + 1, :]
         return net, overheads + self.wash - s.layers.sum(axis=-2)
 
-    def residuals(self, u: Array, two_layers: bool) -> Array:
-        """All equations, scaled to order one, in the order of the unknowns ``u`` (..., n)."""
+    def equations(self, u: Array, *, two_layers: bool) -> Array:
+        """Residuals of order one and their inventories, (2, ..., n), at the unknowns (..., n).
+
+        Inventories only steer the way to the steady state. Each vessel holds liquid in proportion
+        to the outflow that would control its level.
+        """
         design, s = self.design, self.streams(u)
         stages, layers = self._unpack(u)
         net, decanter = self.balances(s)
         L, V = stages[..., 5], stages[..., 6]
+        unit = self.flow * np.array([1, 1, 1, 1, LATENT_HEAT])
 
-        stage_rows = np.empty_like(stages)
-        stage_rows[..., :4] = net[..., :4] / self.flow
-        stage_rows[..., 4] = np.log(s.pressure / design.pressure)
-        stage_rows[..., 5] = s.x.sum(axis=-1) - 1
-        stage_rows[..., 6] = net[..., 4] / (self.flow * LATENT_HEAT)
-        stage_rows[..., 0, 6] = (L[..., 0] - design.purge) / self.flow
-        stage_rows[..., -1, 6] = (V[..., -1] - design.boilup_ratio * L[..., -1]) / self.flow
+        stage_rows, layer_rows = np.zeros((2, *stages.shape)), np.zeros((2, *layers.shape))
+        residual, inventory = stage_rows
+        residual[..., :5] = net / unit
+        residual[..., 0, 4] = (L[..., 0] - design.purge) / self.flow
+        residual[..., -1, 4] = (V[..., -1] - design.boilup_ratio * L[..., -1]) / self.flow
+        residual[..., 5] = np.log(s.pressure / design.pressure)
+        residual[..., 6] = s.x.sum(axis=-1) - 1
+        inventory[..., 1:-1, :5] = s.liquid[..., 1:-1, :] / unit
+        inventory[..., [0, -1], :4] = V[..., [0, -1], None] * s.x[..., [0, -1], :] / self.flow
 
         x = layers[..., :4]
-        layer_rows = np.empty_like(layers)
-        layer_rows[..., 0, :4] = decanter[..., :4] / self.flow
-        layer_rows[..., 4] = x.sum(axis=-1) - 1
+        residual, inventory = layer_rows
+        residual[..., 0, :4] = decanter[..., :4] / self.flow
+        residual[..., 4] = x.sum(axis=-1) - 1
+        inventory[..., 0, :4] = DECANTER_SIZE * s.layers[..., :4].sum(axis=-2) / self.flow
         if two_layers:
             activity = x * activity_coefficients(x, design.decanter_temperature)
-            layer_rows[..., 1, :4] = activity[..., 0, :] - activity[..., 1, :]
+            residual[..., 1, :4] = activity[..., 0, :] - activity[..., 1, :]
         else:
-            layer_rows[..., 1, :4] = x[..., 0, :] - x[..., 1, :]
-            layer_rows[..., 1, 4] = layers[..., 1, 4] / self.flow
+            residual[..., 1, :4] = x[..., 0, :] - x[..., 1, :]
+            residual[..., 1, 4] = layers[..., 1, 4] / self.flow
         return self._pack(stage_rows, layer_rows)
 
     def cold_start(self) -> Array:
@@ -168,24 +180,17 @@ class Flowsheet:
         """Return the steady state's streams and the number of Newton steps.
 
         The decanter is first taken to hold two layers, then one. A solution counts only if a flash
-        of the decanter's contents finds as many layers as it assumed.
+        of the decanter's contents agrees with it.
         """
-
-        def everywhere(stage: list[float], layers: list[list[float]]) -> Array:
-            return self._pack(np.tile(stage, (self.n_stages, 1)), np.array(layers))
-
-        holdup = everywhere([1, 1, 1, 1, 0, 0, 0], [[1, 1, 1, 1, 0], [0, 0, 0, 0, 0]])
-        scale = everywhere([1, 1, 1, 1, 50, self.flow, self.flow], 2 * [[1, 1, 1, 1, self.flow]])
+        scale = self._pack(
+            np.tile([1, 1, 1, 1, 50, self.flow, self.flow], (self.n_stages, 1)),
+            np.tile([1, 1, 1, 1, self.flow], (2, 1)),
+        )
         failures = []
         for two_layers, case in ((True, "two layers"), (False, "one layer")):
+            equations = partial(self.equations, two_layers=two_layers)
             try:
-                u, steps = settle(
-                    lambda u, two_layers=two_layers: self.residuals(u, two_layers),
-                    self.cold_start(),
-                    width=STAGE + DECANTER - 1,
-                    holdup=holdup,
-                    scale=scale,
-                )
+                u, steps = settle(equations, self.cold_start(), width=BANDWIDTH, scale=scale)
             except ConvergenceError as error:
                 failures.append(f"With {case} in the decanter, {error}.")
                 continue

@@ -1,6 +1,6 @@
 """Solving the flowsheet, and what a solution reports."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 import pandas as pd
@@ -108,6 +108,11 @@ def simulate(*, simplified: bool = False, **design: float) -> SteadyState:
     ConvergenceError
         If no steady state is found.
     """
+    known = [entry.name for entry in fields(Design)]
+    if "bottom_temperature" in design:
+        raise ValueError("bottom_temperature follows from the other inputs and cannot be set.")
+    if unknown := [name for name in design if name not in known]:
+        raise ValueError(f"The flowsheet has no input {unknown[0]!r}. It has {', '.join(known)}.")
     point = Design(**design)  # type: ignore[arg-type]
     flowsheet = Flowsheet(point, simplified=simplified)
     s, steps = flowsheet.solve()
