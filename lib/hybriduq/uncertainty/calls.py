@@ -5,7 +5,8 @@ import inspect
 import math
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,14 +67,43 @@ class Outcome:
     reduced_over_runs: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # Dask hashes it, and a model need not be hashable
 class Caller:
-    """Calls a model on rows of input values. This is what travels to a worker."""
+    """Calls a model on rows of input values, here or on joblib's workers.
+
+    ``bundle`` lets joblib send quick runs together. They then come back together, so a kill would
+    lose the finished ones.
+    """
 
     model: Callable[..., Any]
     names: Sequence[str]
     vectorized: bool
-    remote: bool
+    n_jobs: int
+    bundle: bool
+
+    def map(
+        self, x: np.ndarray, batches: Sequence[np.ndarray], watch: bool = False
+    ) -> Generator[Outcome, None, None]:
+        """Yield the outcome of each batch of rows of ``x`` as soon as it is ready."""
+        if self.n_jobs == 1:
+            yield from (self(rows, x[rows], watch) for rows in batches)
+            return
+        import cloudpickle
+        import joblib
+
+        if not getattr(joblib.parallel.get_active_backend()[0], "uses_threads", False):
+            try:  # the Dask backend would wait for ever
+                cloudpickle.dumps(self.model)
+            except Exception as error:
+                raise TypeError(
+                    f"The model cannot be sent to workers ({error}). Open files and connections"
+                    " inside the model, or pass n_jobs=1."
+                ) from error
+        size = "auto" if self.bundle else 1
+        parallel = joblib.Parallel(self.n_jobs, return_as="generator_unordered", batch_size=size)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"\d+ tasks ", UserWarning)  # an error ends the work
+            yield from parallel(joblib.delayed(self)(rows, x[rows], watch) for rows in batches)
 
     def __call__(self, rows: np.ndarray, x: np.ndarray, watch: bool = False) -> Outcome:
         # The model gets copies, so it may change its arguments.
@@ -89,7 +119,7 @@ class Caller:
                 returned = self.model(**arguments)
         except Exception as error:
             # Not every exception survives the way back from a worker, but its text does.
-            kept = RuntimeError(traceback.format_exc()) if self.remote else error
+            kept = RuntimeError(traceback.format_exc()) if self.n_jobs != 1 else error
             return Outcome(rows, error=kept, reason=f"raised {type(error).__name__}: {error}")
         if returned is None:
             return Outcome(rows, reason="returned None")

@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
-import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -97,7 +96,7 @@ class Runner:
         if not isinstance(n_jobs, Integral) or n_jobs == 0:
             raise ValueError(f"n_jobs is a number of workers, or -1 for all cores, not {n_jobs!r}.")
         self.names, self.vectorized, self.n_jobs = list(names), vectorized, n_jobs
-        self._caller = Caller(model, self.names, vectorized, remote=n_jobs != 1)
+        self._caller = Caller(model, self.names, vectorized, n_jobs, bundle=store is None)
         self._external = isinstance(model, ExternalModel)
         self._spare_runs = spare_runs and not self._external
         self.n_runs = 0
@@ -175,9 +174,7 @@ class Runner:
             self._piloted, self._suspect = True, outcome.reduced_over_runs
             self._settle(ledger, outcome)
         if len(todo) and not self._hopeless(ledger):
-            with contextlib.closing(
-                self._calls(self._caller, ledger.x, self._split(todo))
-            ) as calls:
+            with contextlib.closing(self._caller.map(ledger.x, self._split(todo))) as calls:
                 for outcome in calls:
                     self._settle(ledger, outcome)
                     if self._hopeless(ledger):
@@ -195,24 +192,8 @@ class Runner:
             pieces = max(pieces, min(PIECES, len(rows) // 2))
         return np.array_split(rows, pieces)
 
-    def _calls(
-        self, caller: Caller, x: np.ndarray, batches: Sequence[np.ndarray], watch: bool = False
-    ) -> Generator[Outcome, None, None]:
-        """Yield each batch's outcome as soon as it is ready."""
-        if self.n_jobs == 1:
-            yield from (caller(rows, x[rows], watch) for rows in batches)
-            return
-        from joblib import Parallel, delayed
-
-        # Runs that joblib bundles come back together, and a kill would lose the finished ones.
-        bundle = 1 if self._store else "auto"
-        parallel = Parallel(self.n_jobs, return_as="generator_unordered", batch_size=bundle)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"\d+ tasks ", UserWarning)  # we stop early on errors
-            yield from parallel(delayed(caller)(rows, x[rows], watch) for rows in batches)
-
     def _call(self, caller: Caller, x: np.ndarray, rows: Any, watch: bool = False) -> Outcome:
-        (outcome,) = self._calls(caller, x, [np.asarray(rows)], watch)
+        (outcome,) = caller.map(x, [np.asarray(rows)], watch)
         return outcome
 
     def _settle(self, ledger: Ledger, outcome: Outcome) -> None:
