@@ -9,7 +9,6 @@ error estimate meets the tolerance. Where Newton's method fails, LSODA marches a
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -66,11 +65,11 @@ class Path:
         if self.errors is None:
             return self
         inner, segment = self.edges[1:-1], self.edges[1:-1].astype(int)
-        spare = (np.maximum(self.errors[1:], self.errors[:-1]) < 0.004) & (inner != segment)
+        spare = (np.maximum(self.errors[1:], self.errors[:-1]) < 0.01) & (inner != segment)
         joined = (self.edges[2:] - self.edges[:-2]) * timeline.span[segment]
         spare &= joined * LEAST_STEPS <= 2 * timeline.durations()[segment]
         spare[1::2] = False
-        if spare.sum() < 0.1 * len(spare) + 4:
+        if spare.sum() < 0.2 * len(spare) + 2:
             return self
         return self.on(np.delete(self.edges, 1 + np.flatnonzero(spare)))
 
@@ -107,11 +106,14 @@ class _Steps:
     ) -> None:
         """Evaluate the derivatives ``f`` at the nodes, and the states ``after`` each jump."""
         count, _, n = y.shape
-        rates = partial(system.rates, size=size)
-        found = system.linearize(rates, self.t, y.reshape(-1, n).T, self.values, size, steps)
+        found = system.linearize(system.rates, self.t, y.reshape(-1, n).T, self.values, size, steps)
         self.f, self.f_y, self.f_p = (a.reshape(count, 4, *a.shape[1:]) for a in found)
         self.f[self.jumps] = self.f_y[self.jumps] = self.f_p[self.jumps] = 0
-        self.after, self.after_y = self.keep * y[:, 0] + self.add, self.keep[..., None] * np.eye(n)
+        # A positive state may sink below zero within a step; the next one starts it from zero.
+        start = system.physical(y[:, 0].T).T
+        self.after = self.keep * start + self.add
+        self.after_y = (self.keep * (start == y[:, 0]))[..., None] * np.eye(n)
+        self.sunk = None if system.positive is None else system.positive.T
         if len(events := self.events):
             segment = self.segment[events]
             t, p = self.timeline.start[segment], {**self.p, **self.timeline.event_at(segment)}
@@ -121,9 +123,39 @@ class _Steps:
     def matrix(self) -> np.ndarray:
         """Return the derivative of each step's stage equations by its stages, ``(S, 3n, 3n)``."""
         n = self.f.shape[-1]
-        scaled = (self.f_y[:, 1:] * self.h[:, None, None, None]).transpose(0, 2, 1, 3)
-        blocks = BUTCHER[:, None, :, None] * scaled[:, None]
-        return np.eye(3 * n) - blocks.reshape(-1, 3 * n, 3 * n)
+        scaled = self.f_y[:, 1:].transpose(0, 2, 1, 3).reshape(-1, 1, 3 * n * n) * -self.h[:, None, None]
+        blocks = (scaled * np.tile(BUTCHER.repeat(n, axis=1), n)).reshape(-1, 9 * n * n)
+        blocks[:, :: 3 * n + 1] += 1
+        return blocks.reshape(-1, 3 * n, 3 * n)
+
+    def newton(self, defect: np.ndarray) -> np.ndarray:
+        """Return the change at the nodes that removes the stage equations' ``defect (S, 3, n)``."""
+        count, _, n = defect.shape
+        sides = np.empty((count, 3, n, n + 1))
+        sides[..., :n], sides[..., n] = self.after_y[:, None], defect
+        solved = np.linalg.solve(self.matrix(), sides.reshape(count, 3 * n, n + 1))
+        change = np.zeros((count, 4, n))
+        change[1:, 0] = _recur(solved[:, -n:, :n], solved[:, -n:, n])[:-1]
+        change[:, 1:] = (solved[..., n:] + solved[..., :n] @ change[:, 0, :, None]).reshape(-1, 3, n)
+        return change
+
+    def errors(self, y: np.ndarray, slope: np.ndarray) -> np.ndarray:
+        """Estimate each step's error from the true ``slope`` at its start, ``(S, n)``."""
+        h, start = self.h[:, None], y[:, 0]
+        start = start if self.sunk is None else np.where(self.sunk, start.clip(min=0), start)
+        rise = y[:, 1:] - start[:, None]
+        estimate = (GAMMA * (h * slope - _CUBIC[0] @ rise) * (h > 0))[..., None]
+        # Stiff components decay within the step, and their error with them.
+        stiff = self.h * np.abs(np.einsum("sii->si", self.f_y[:, 0])).max(axis=1) > 1
+        if stiff.any():
+            damping = np.linalg.inv(np.eye(y.shape[-1]) - GAMMA * h[stiff, None] * self.f_y[stiff, 0])
+            estimate[stiff] = damping @ (damping @ estimate[stiff])
+        errors = np.abs(estimate[..., 0])
+        if self.sunk is not None:
+            # A state that rises again within the step should have done so from zero.
+            lowest = y[:, 1:].min(axis=1).clip(max=0)
+            errors += self.sunk * np.minimum(y[:, 3] - lowest, -lowest)
+        return errors
 
 
 def _recur(transition: np.ndarray, forcing: np.ndarray) -> np.ndarray:
@@ -136,56 +168,49 @@ def _recur(transition: np.ndarray, forcing: np.ndarray) -> np.ndarray:
     return x.reshape(forcing.shape)
 
 
-def _newton(system: System, timeline: Timeline, p: Values, path: Path) -> Path | None:
+def _newton(system: System, timeline: Timeline, p: Values, path: Path, rtol: float) -> Path | None:
     """Iterate from ``path``, splitting steps as needed. Return None on failure."""
-    n, most_steps = path.values.shape[-1], 30 * len(path.values) + 3000
+    most_steps = 30 * len(path.values) + 3000
     start = np.abs(timeline.add[timeline.firsts])
-    seed = np.where(start > 0, start, np.inf).min(axis=0)
-    steps, y, size, fresh = _Steps(timeline, path.edges, p), path.values, path.size, 0
-    unsigned = y.min(axis=(0, 1)) >= -1e-6 * size[:, 0]
-    for iteration in range(MOST_ITERATIONS):
-        steps.linearize(system, y, size, None)
-        h = steps.h[:, None, None]
-        defect = steps.after[:, None] + h * (BUTCHER @ steps.f[:, 1:]) - y[:, 1:]
-        sides = np.empty((len(y), 3, n, n + 1))
-        sides[..., :n], sides[..., n] = steps.after_y[:, None], defect
-        solved = np.linalg.solve(steps.matrix(), sides.reshape(-1, 3 * n, n + 1))
-        change = np.zeros(y.shape)
-        change[1:, 0] = _recur(solved[:, -n:, :n], solved[:, -n:, n])[:-1]
-        change[:, 1:] = (solved[..., n:] + solved[..., :n] @ change[:, 0, :, None]).reshape(-1, 3, n)
-        if not np.isfinite(change).all():
-            return None
-        # Rate laws have poles and false solutions at negative amounts, so approach zero gradually.
-        held = (y > 1e-7 * size[:, 0]) & unsigned & (fresh < 8)
-        y = np.where(held, np.maximum(y + change, 0.03 * y), y + change)
-        y[1:, 0] = y[:-1, 3]
-        path, fresh = Path(path.edges, y), fresh + 1
-        size = path.size
-        unit = RTOL * (np.abs(y).max(axis=1) + FLOOR * np.clip(seed, 1e-9 * size[:, 0], size[:, 0]))
-        remaining = (np.abs(change).max(axis=1) / unit).max()
-        if remaining > 1e4 and (fresh % 6 or iteration < 5):
+    seed = np.where(start > 0, start, np.inf).min(axis=0)  # a small inoculum must be resolved
+    steps, y, size = _Steps(timeline, path.edges, p), path.values, path.size[:, 0]
+    unsigned = y[:, 3].min(axis=0) >= -1e-6 * size
+    unsigned |= system.structure.mask(system.structure.positive)
+    for iteration in range(1, MOST_ITERATIONS + 1):
+        steps.linearize(system, y, size[:, None], None)
+        unit = rtol * (np.abs(y[:, 3]) + FLOOR * np.clip(seed, 1e-9 * size, size))
+        defect = steps.after[:, None] + steps.h[:, None, None] * (BUTCHER @ steps.f[:, 1:]) - y[:, 1:]
+        remaining, slope = (np.abs(defect) / unit[:, None]).sum(), steps.f[:, 0]
+        if not remaining < 1e-3:
+            change = steps.newton(defect)
+            remaining = (np.abs(change) / unit[:, None]).max()
+            if not np.isfinite(remaining):
+                return None
+            slope = slope + (steps.f_y[:, 0] @ change[:, 0, :, None])[..., 0]
+            # Rate laws have poles and false solutions at negative amounts: approach zero gradually.
+            held = (y > 1e-5 * size) & unsigned & (iteration % 12 < 9)
+            y = np.where(held, np.maximum(y + change, 0.03 * y), y + change)
+            y[1:, 0] = y[:-1, 3]
+            path = Path(path.edges, y)
+            size = path.size[:, 0]
+        # Newton's method may fail to converge because the steps are too long, so look now and then.
+        if remaining * rtol > 0.01 and iteration % 6:
             continue
-
-        slope = steps.f[:, 0, :, None] + steps.f_y[:, 0] @ change[:, 0, :, None]
-        estimate = GAMMA * (h * slope - (_CUBIC[0] @ (y[:, 1:] - y[:, :1]))[..., None])
-        damping = np.linalg.inv(np.eye(n) - GAMMA * h * steps.f_y[:, 0])
-        errors = (np.abs(damping @ (damping @ estimate))[..., 0] / unit).max(axis=1)
-        errors[steps.jumps] = 0
-        if errors.max() <= 1:
-            if remaining < 10:
-                return Path(path.edges, y, errors)
-            continue
-        pieces = np.where(errors > 0.5, np.ceil(1.4 * errors**0.25).clip(2, 8), 1)
-        if not pieces.sum() < most_steps:
-            return None
-        path = path.on(_split(path.edges, pieces))
-        steps, y = _Steps(timeline, path.edges, p), path.values
+        errors = (steps.errors(y, slope) / unit).max(axis=1)
+        if errors.max() <= 1 and remaining < 1:
+            return Path(path.edges, y, errors)
+        if not errors.max() <= 1:
+            pieces = np.where(errors > 0.5, np.ceil(1.4 * errors**0.25).clip(2, 8), 1)
+            if not pieces.sum() < most_steps:
+                return None
+            path = path.on(_split(path.edges, pieces))
+            steps, y = _Steps(timeline, path.edges, p), path.values
     return None
 
 
 @np.errstate(all="ignore")
 @torch.inference_mode()
-def iterate(system: System, timeline: Timeline, p: Values, guess: Path | None) -> Path | None:
+def iterate(system: System, timeline: Timeline, p: Values, guess: Path | None, rtol: float) -> Path | None:
     """Solve by Newton's method from ``guess``, or from constant states. None if it fails."""
     if guess is None:
         edges = _coarsest(timeline)
@@ -194,7 +219,7 @@ def iterate(system: System, timeline: Timeline, p: Values, guess: Path | None) -
         values[1:, 0] = values[:-1, 3]
         guess = Path(edges, values)
     try:
-        return _newton(system, timeline, p, guess)
+        return _newton(system, timeline, p, guess, rtol)
     except np.linalg.LinAlgError:
         return None
 
@@ -204,18 +229,18 @@ def _coarsest(timeline: Timeline) -> np.ndarray:
     return _split(np.arange(len(share) + 1.0), np.ceil(share * LEAST_STEPS / 2).clip(min=1))
 
 
-def restart(system: System, timeline: Timeline, p: Values) -> Path:
+def restart(system: System, timeline: Timeline, p: Values, rtol: float) -> Path:
     """Solve by marching, and polish the result if Newton's method can."""
-    positions, states = march(system, timeline, p, timeline.add[timeline.firsts, :, None], RTOL / 10)
+    positions, states = march(system, timeline, p, timeline.add[timeline.firsts, :, None], rtol / 30)
     edges = np.union1d(positions[::3], np.arange(len(timeline.span) + 1))
     nodes = _positions(edges)
     marched = Path(edges, np.stack([np.interp(nodes, positions, y) for y in states[..., 0].T], -1))
-    return iterate(system, timeline, p, marched) or marched
+    return iterate(system, timeline, p, marched, rtol) or marched
 
 
-def solve(system: System, timeline: Timeline, p: Values, guess: Path | None = None) -> Path:
+def solve(system: System, timeline: Timeline, p: Values) -> Path:
     """Return the solution, or raise `SimulationError` with the reason why there is none."""
-    return iterate(system, timeline, p, guess) or restart(system, timeline, p)
+    return iterate(system, timeline, p, None, RTOL) or restart(system, timeline, p, RTOL)
 
 
 @np.errstate(all="ignore")

@@ -231,6 +231,8 @@ def _is_hopeless(misfit: Misfit, fit: Fit) -> bool:
 def _is_poor(misfit: Misfit, fit: Fit) -> bool:
     """Whether the fit may be a false minimum: it misses the data by more than noise would."""
     share, data = _unexplained(misfit, fit), misfit.data
+    if len(fit.noise) == 1:  # an unweighted fit need not follow its small columns
+        share = share * _spread(data) / _spread(data).max().clip(1e-300)
     runs = data.mean(np.append(fit.residuals[1:] * fit.residuals[:-1], 0))
     systematic = runs > 0.4 * data.mean(fit.residuals**2)
     short = np.bincount(data.output) < 20

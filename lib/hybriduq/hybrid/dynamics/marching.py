@@ -14,9 +14,11 @@ from .system import SimulationError, System, Values
 from .terms import namespace
 from .timeline import Timeline
 
-RTOL = 1e-8
-FLOOR = 1e-3  # of a state's size: below it, errors count as absolute
-LEAST_STEPS = 32  # per experiment, so that a solver at rest does not step over a pulse in rhs
+RTOL = 1e-7
+FLOOR = 1e-2  # of a state's size: below it, errors count as absolute
+LEAST_STEPS = 24  # per experiment, so that a solver at rest does not step over a pulse in rhs
+CUSHION = 1e-7  # of a positive state's size: the depth below zero at which it comes to rest
+HUGE = 1e50  # growth that counts as blowing up
 WINDOW, MOST_STEPS = 1000, 1e6  # a solve has stalled if its recent pace would take this many steps
 
 
@@ -68,7 +70,7 @@ def march(
     """
     start = np.abs(initial).max(axis=0)
     smallest = np.where(start > 0, start, np.inf).min(axis=0)
-    size = np.where(start > 0, start, np.where(np.isfinite(smallest), smallest, 1.0))
+    size = np.where(start > 0, start, np.where(np.isfinite(smallest), smallest, 1.0) / 10)
     for _ in range(3):
         positions, states, peak = [], [], start.copy()
         for position, y in _steps(system, timeline, p, initial, size, rtol):
@@ -82,11 +84,23 @@ def march(
     return np.array(positions), np.array(states)
 
 
+def _braked(system: System, t: Any, y: Any, p: Values, size: np.ndarray) -> Any:
+    """Return dy/dt, with a positive state's drain fading out just below zero, but continuously."""
+    xp, f = namespace(y), system.rates(t, y, p)
+    if system.positive is None:
+        return f
+    # A stiff solver is helped by a push back from below; an explicit one is not.
+    brake = (1 + y / xp.asarray(CUSHION * size)).clip(min=None if xp is np else 0, max=1)
+    return xp.where(xp.asarray(system.positive) & (f < 0), f * brake, f)
+
+
 def _jump(system: System, timeline: Timeline, segment: int, y: Any, p: Values) -> Any:
     if timeline.is_event[segment]:
-        return system.after_event(timeline.start[segment], y, {**p, **timeline.event_at(segment)})
+        values = {**p, **timeline.event_at(segment)}
+        return system.physical(system.after_event(timeline.start[segment], y, values))
     xp = namespace(y)
-    return xp.asarray(timeline.keep[segment, :, None]) * y + xp.asarray(timeline.add[segment, :, None])
+    keep, add = (xp.asarray(a[segment, :, None]) for a in (timeline.keep, timeline.add))
+    return system.physical(keep * system.physical(y) + add)
 
 
 def _steps(
@@ -105,7 +119,7 @@ def _steps(
 
     def rates(elapsed: float, flat: np.ndarray) -> np.ndarray:
         y, inputs = flat.reshape(members, n).T, timeline.inputs_at(first, elapsed)
-        f = system.rates(begin + elapsed, y, {**p, **inputs}, size=size)
+        f = _braked(system, begin + elapsed, y, {**p, **inputs}, size)
         if not np.isfinite(f).all():
             raise _failure(system, begin + elapsed, y, p, size, f)
         return f.T.ravel()
@@ -137,14 +151,17 @@ def _steps(
                 warnings.filterwarnings("ignore", "lsoda")  # its failure is reported below
                 solver.step()
             y, count = solver.y.reshape(members, n).T, count + 1
-            stalled = solver.status == "failed"
+            stalled = solver.status == "failed" or (count % 50 == 0 and (np.abs(y) > HUGE * size).any())
             if count % WINDOW == 0:
                 # Going by elapsed time lets a solve that spans many decades start slowly.
                 stalled |= (solver.t - mark) / WINDOW <= solver.t / MOST_STEPS
                 stalled |= count >= 100 * WINDOW
                 mark = solver.t
             if stalled:
-                raise _failure(system, begin + solver.t, y, p, size, None)
+                error = _failure(system, begin + solver.t, y, p, size, None)
+                # Many members' kinks slow a batch down, but not to a standstill.
+                crawling = solver.status != "failed" and solver.step_size > 1e-9 * solver.t
+                raise error if crawling else SimulationError(*error.args)
             reached = len(ends) if solver.status == "finished" else np.searchsorted(ends, solver.t, "right")
             if reached > passed:
                 between = solver.dense_output()(ends[passed:reached]).T.reshape(-1, members, n)
@@ -194,7 +211,7 @@ def differentiable(
     def rates(elapsed: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         inputs = timeline.inputs_at(first, float(elapsed.detach()))
         t = timeline.start[first] + elapsed
-        return system.rates(t, y, {**p, **inputs}, size=1e3 * size)
+        return _braked(system, t, y, {**p, **inputs}, size)
 
     for first, stop in timeline.legs():
         if timeline.span[first] == 0:

@@ -16,7 +16,7 @@ from .system import STEP, SimulationError, System, stacked
 from .terms import Terms, namespace
 from .timeline import Timeline
 
-CHEAP_LEGS = 60  # up to here, marching is quick enough to retry every step on which Newton fails
+LOOSE = 1e-3  # the solver's tolerance while the model is far off
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Misfit:
         self.unknowns, self.timeline, self.data, self.path = unknowns, timeline, data, path
         self._solved: dict[bytes, tuple[Path, np.ndarray]] = {}
         self._linearized: tuple[bytes, np.ndarray, np.ndarray] | None = None
-        self._failures = 0
+        self._failures, self.rtol = 0, LOOSE
 
     def problem(self, start: np.ndarray, sigma: np.ndarray | None) -> Problem:
         """Describe the fit. ``sigma`` has each output's noise or NaN; None leaves it unweighted."""
@@ -169,11 +169,11 @@ class Misfit:
         if (key := vector.tobytes()) not in self._solved:
             system, p, initial = self.unknowns.unpack(vector)
             timeline = self.timeline.starting_from(initial)
-            path = collocation.iterate(system, timeline, p, self.path)
+            path = collocation.iterate(system, timeline, p, self.path, self.rtol)
             self._failures = 0 if path else self._failures + 1
-            if not (path or insist or self._failures > 2 or timeline.corner.sum() <= CHEAP_LEGS):
+            if not (path or insist or self._failures % 3 == 0):
                 raise SimulationError("The trial is too far from the last solution.")
-            path = path or collocation.restart(system, timeline, p)
+            path = path or collocation.restart(system, timeline, p, self.rtol)
             self._solved = dict(list(self._solved.items())[-2:])
             self._solved[key] = path, self._residuals(system, p, path.at(timeline.rows))
         return self._solved[key]
@@ -199,6 +199,9 @@ class Misfit:
             outputs, system, self.timeline, p, path, unknowns.steps(p), unknowns.starts
         )[data.row, data.output]
         self.path = path.coarser(self.timeline)
+        # The solver need only be accurate beside the residuals of the best-fitted output.
+        misfit = np.sqrt(data.mean(residuals**2) / data.mean(data.values**2).clip(1e-300)).min()
+        self.rtol = float(np.clip(0.01 * misfit, collocation.RTOL, self.rtol))
         by_initial = np.zeros((len(slopes), len(unknowns.initial), k))
         by_initial[np.arange(len(slopes)), data.experiment] = slopes[:, :k]
         return residuals, np.hstack([by_initial.reshape(len(slopes), -1), slopes[:, k:]])

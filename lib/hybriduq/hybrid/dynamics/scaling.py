@@ -47,7 +47,7 @@ def natural_scales(
     t, system, found = timeline.row_times.mean(), System(structure), {}
     for name in wanted:
         moved = known | {name: p[name] + np.append(0, LADDER).repeat(4)}
-        rates = system.rates(t, y, moved, size=size[:, None])
+        rates = system.rates(t, y, moved)
         values = np.vstack([rates, stacked(system.observed, observed)(t, y, moved)])
         values = values.reshape(len(values), -1, 4) / units
         effect = np.nan_to_num(np.abs(values[:, 1:] - values[:, :1]), posinf=0).max(axis=(0, 2))

@@ -14,8 +14,6 @@ from .terms import TANGENT, Terms, namespace
 Values = Mapping[str, Any]  # parameters and inputs by name: numbers, or one value per point
 
 STEP = 3e-7  # relative step of finite differences
-CUSHION = 1e-7  # of a positive state's size: the depth below zero at which it comes to rest
-ROUND_OFF = 1e-5  # of a state's size: how far below zero a solver's trial point may stray
 
 
 class SimulationError(RuntimeError):
@@ -42,25 +40,28 @@ class System:
     @cached_property
     def _layers(self) -> tuple[list[Any], list[Any] | None]:
         assert self.terms is not None
-        split = self.terms.network.layers
-        drawn = None if self.deviations is None else split(self.weights + TANGENT * self.deviations)
-        return split(self.weights), drawn
+        split, weights = self.terms.network.layers, torch.as_tensor(self.weights)
+        if self.deviations is None:
+            return split(weights), None
+        return split(weights), split(weights + TANGENT * torch.as_tensor(self.deviations))
 
     @cached_property
-    def _positive(self) -> np.ndarray | None:
+    def positive(self) -> np.ndarray | None:
+        """Which states are positive, ``(n_states, 1)``, or None if none is."""
         mask = self.structure.mask(self.structure.positive)
         return mask[:, None] if mask.any() else None
 
-    def _physical(self, y: Any) -> Any:
-        if self._positive is None:
+    def physical(self, y: Any) -> Any:
+        """Return the states, with the positive ones raised to zero."""
+        if self.positive is None:
             return y
         xp = namespace(y)
-        return xp.where(xp.asarray(self._positive), y.clip(min=0), y)
+        return xp.where(xp.asarray(self.positive), y.clip(min=0), y)
 
     def features(self, t: Any, y: Any, p: Values) -> Any:
         """Return the network's scaled inputs, ``(n_points, n_features)``."""
         assert self.terms is not None
-        states = dict(zip(self.structure.initial, self._physical(y), strict=True))
+        states = dict(zip(self.structure.initial, self.physical(y), strict=True))
         return self.terms.inputs({"t": t, **p, **states}, y)
 
     def _network(self, t: Any, y: Any, p: Values, nudge: Any) -> tuple[Any, Values]:
@@ -72,7 +73,7 @@ class System:
 
     def _parts(self, t: Any, y: Any, p: Values, nudge: Any) -> tuple[Any, Any, Values]:
         """Return the mechanistic derivatives, the network's correction, and the full ``p``."""
-        structure, y = self.structure, self._physical(y)
+        structure, y = self.structure, self.physical(y)
         z, p = self._network(t, y, p, nudge)
         found = _call("rhs", structure, t, y, p)
         if missing := [n for n in structure.initial if n not in found and n not in structure.correct]:
@@ -84,32 +85,29 @@ class System:
         corrected = self.terms is not None and structure.correct
         return f, self.terms.correction(z, y, f) if self.terms and corrected else 0.0, p
 
-    def rates(self, t: Any, y: Any, p: Values, nudge: Any = 0.0, *, size: Any) -> Any:
-        """Return dy/dt. ``size`` is each state's magnitude, and broadcasts against ``y``."""
-        xp = namespace(y)
+    def rates(self, t: Any, y: Any, p: Values, nudge: Any = 0.0) -> Any:
+        """Return dy/dt. Positive states count as zero when below it; solvers keep them there."""
         mechanistic, correction, _ = self._parts(t, y, p, nudge)
         f = mechanistic + correction
-        if xp is np and np.isnan(f).any():
-            # A root or logarithm of a state that has just run out.
-            strayed = (y < 0) & (y > -ROUND_OFF * size) & np.isnan(f).any(axis=0)
+        if namespace(y) is np and np.isnan(f).any():
+            # A solver's trial point may take the root of a state that has just run out. That is
+            # harmless unless the equations drive the state on below zero.
+            strayed = (y < 0) & np.isnan(f).any(axis=0)
             if strayed.any():
-                return self.rates(t, np.where(strayed, 0.0, y), p, nudge, size=size)
-        if self._positive is None:
-            return f
-        # A drain fades out just below zero: the derivative stays continuous, as solvers need.
-        brake = (1 + y / xp.asarray(CUSHION * size)).clip(min=None if xp is np else 0, max=1)
-        return xp.where(xp.asarray(self._positive) & (f < 0), f * brake, f)
+                f = self.rates(t, np.where(strayed, 0.0, y), p, nudge)
+                f[strayed & (f < 0)] = np.nan
+        return f
 
     def after_event(self, t: Any, y: Any, p: Values, nudge: Any = 0.0) -> Any:
         """Return the states after ``on_event``. ``p`` includes the event's columns."""
-        y = self._physical(y)
+        y = self.physical(y)
         found = _call("on_event", self.structure, t, y, self._network(t, y, p, nudge)[1])
         states = self.structure.states
         return _stack("on_event", {**dict(zip(states, y, strict=True)), **found}, states, y)
 
     def observed(self, t: Any, y: Any, p: Values, nudge: Any = 0.0) -> dict[str, Any]:
         """Return the states and what ``observe`` derives from them, by name."""
-        y = self._physical(y)
+        y = self.physical(y)
         states = dict(zip(self.structure.initial, y, strict=True))
         if self.structure.observe is None:
             return states
