@@ -65,3 +65,34 @@ def locate(filename: str) -> Path | None:
         raise ValueError(f"{filename!r} is not a measured data set. They are: {list(SOURCES)}.")
     path = Path(os.environ.get(FOLDER_VARIABLE) or downloads()).expanduser() / filename
     return path if path.is_file() else None
+
+
+def fetch(folder: Path, origin: str = ORIGIN) -> list[str]:
+    """Download the files that ``folder`` lacks, or holds damaged. Return what went wrong.
+
+    A file appears under its name only when it is complete and its SHA-256 is right.
+    """
+    import pooch
+
+    problems = []
+    for name, source in SOURCES.items():
+        try:
+            pooch.retrieve(f"{origin}/{source.address}", f"sha256:{source.sha256}", name, folder)
+        except (OSError, ValueError) as error:  # no answer or no such file; a wrong checksum
+            problems.append(f"{name}: {error}")
+    return problems
+
+
+def main(origin: str = ORIGIN) -> int:
+    """Fill ``data/downloads/``, and return the exit status."""
+    problems = fetch(downloads(), origin)
+    for problem in problems:
+        print(f"Could not fetch {problem}", file=sys.stderr)
+    print(f"{len(SOURCES) - len(problems)} of {len(SOURCES)} files are in {downloads()}.")
+    if problems:
+        print(f"Without a network, set {FOLDER_VARIABLE} to a folder that holds them.")
+    return int(bool(problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,21 +1,60 @@
-"""Finding a column by name."""
+"""Finding a user's column by name, and taking its numbers."""
 
+import unicodedata
 from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
 
 
+def _key(name: Hashable) -> str:
+    return "".join(unicodedata.normalize("NFKC", str(name)).split())
+
+
 def find_column(frame: pd.DataFrame, name: Hashable) -> Hashable | None:
-    """Return the label of the column called ``name``, whatever its case and spaces, or None."""
-    if name in frame.columns:
-        return name
-    return next((c for c in frame if str(c).strip().lower() == str(name).strip().lower()), None)
+    """Return the label of the column called ``name``, whatever its case and spaces, or None.
+
+    The closest spelling wins, so ``t`` and ``T`` can be two columns. Equally close ones raise.
+    """
+    for spelling in (str, _key, lambda label: _key(label).casefold()):
+        matches = [label for label in frame.columns if spelling(label) == spelling(name)]
+        if matches and matches[0] in frame.attrs.get("repeated", []):
+            twins = f"{matches[0]} (column "
+            matches += [label for label in frame.columns if str(label).startswith(twins)]
+        if len(matches) > 1:
+            raise ValueError(
+                f"{name!r} could be any of the columns {matches}. Rename or drop some."
+            )
+        if matches:
+            return matches[0]
+    return None
 
 
 def numeric_column(frame: pd.DataFrame, name: Hashable) -> np.ndarray:
-    """Return a column as floats, with NaN for blanks."""
+    """Return a copy of the column called ``name`` as floats, with NaN for blanks.
+
+    Raises a ValueError that lists the columns if there is none of that name, or that names the row
+    of a cell that is not a finite number.
+    """
     label = find_column(frame, name)
     if label is None:
         raise ValueError(f"The table has no column {name!r}. Its columns are {list(frame)}.")
-    return np.array(frame[label], dtype=float)
+    column = frame[label]
+    if column.dtype.kind in "mM":
+        raise ValueError(
+            f"Column {label!r} holds dates or clock times. Convert it to a number in your model's"
+            " unit, such as (column - column.min()) / pandas.Timedelta(hours=1)."
+        )
+    values = pd.to_numeric(column, errors="coerce").to_numpy(float, copy=True, na_value=np.nan)
+    suspects = np.flatnonzero(~np.isfinite(values) & column.notna().to_numpy())
+    bad = [i for i in suspects if str(column.iloc[i]).strip()]
+    if bad:
+        cell, index = str(column.iloc[bad[0]]), frame.index[bad[0]]
+        row = frame.attrs.get("text_rows", {}).get(f"{index}:{cell}")
+        where = f"row {row} of the file" if row else f"data row {bad[0] + 1}"
+        raise ValueError(
+            f"Column {label!r} holds {cell!r} in {where} (index {index}), which is not a number"
+            + (f", and {len(bad) - 1} more such cells" if len(bad) > 1 else "")
+            + ". Put a number there, or leave it blank."
+        )
+    return values

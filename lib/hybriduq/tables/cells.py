@@ -1,0 +1,135 @@
+"""From a text file or a workbook to rows of text cells."""
+
+import csv
+import datetime
+import io
+import re
+import unicodedata
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import chardet
+import clevercsv
+from python_calamine import CalamineError, CalamineWorkbook
+
+#: The largest file, and the most cells, that are read.
+MAX_BYTES, MAX_CELLS = 100_000_000, 20_000_000
+
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "gb18030")
+_WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+# A number that stands alone between other separators, so that a comma in it cannot be one.
+_LONE_NUMBER = re.compile(
+    r"""(?mx) ^[ "]*[-+]?[\d.]+(,\d+)?[ "]*[;\t] | (?<!,)[;\t][ "]*[-+]?[\d.]+(,\d+)?[ "]*([;\t]|$)
+    | ^[ ]*-?\d+(,\d+)?([ ]+-?\d+(,\d+)?([eE][-+]?\d+)?)+[ ]*$"""
+)
+_ONE_COLUMN = re.compile(r"(?![-+\d])[^\n,;\t]+(?:\n[-+]?\d*+[.,]?+\d*+(?:[eE][-+]?\d+)?)++")
+
+
+class Exact(str):
+    """A workbook's number, whose decimal mark is not in doubt."""
+
+
+@dataclass
+class Grid:
+    """A file's rows as they were saved, and the separator (None for a workbook)."""
+
+    rows: list[list[str]]
+    sep: str | None
+
+
+def read_cells(path: Path, sep: str | None, encoding: str | None, sheet: str | int | None) -> Grid:
+    """Return a file's cells. What it holds decides how it is read, not its extension."""
+    _check_size(path.stat().st_size, MAX_BYTES, "bytes")
+    data = path.read_bytes()
+    if data.startswith(_WORKBOOK_MARKS):
+        return Grid(_read_workbook(data, sheet), None)
+    encoding = encoding or chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS
+    ).get("encoding")
+    if encoding is None:
+        raise ValueError("it is neither text nor a workbook. If it is text, pass encoding=.")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
+    except UnicodeError as error:
+        raise ValueError(f"it is not {encoding} text. Pass encoding=, such as 'cp1252'.") from error
+    text = unicodedata.normalize("NFC", text).translate({0: None, 0xA0: " ", 0x202F: " "})
+    sep = sep or _separator(text)
+    if sep == " ":
+        # In aligned columns, a unit in brackets belongs to the name before it.
+        text = re.sub(r"(?<=[^\s\])]) (?=[\[(])", "\x1f", re.sub(r"(?m)^ +| +$", "", text))
+    reader = csv.reader(io.StringIO(text), delimiter=sep, skipinitialspace=True)
+    rows: list[list[str]] = []
+    try:
+        for row in reader:
+            if reader.line_num > len(rows) + 1 and any(cell.count(sep) > 1 for cell in row):
+                _check_quotes(row, sep, len(rows) + 1)
+            rows.append([cell.replace("\x1f", " ") for cell in row] if sep == " " else row)
+            rows.extend([] for _ in range(reader.line_num - len(rows)))  # rows count as lines do
+    except csv.Error as error:
+        raise ValueError(f"row {len(rows) + 1} opens a quote that is never closed.") from error
+    _check_size(len(rows) * max(map(len, rows), default=0), MAX_CELLS, "cells")
+    return Grid(rows, sep)
+
+
+def _separator(text: str) -> str:
+    if _ONE_COLUMN.fullmatch(text):
+        return ";"
+    # The end of the file is data, however long the export details at its top.
+    lines = [line.strip(" ") for line in text[-50_000:].splitlines() if line.strip(" \t,;")][-40:]
+    commas_in_numbers = 2 * sum(bool(_LONE_NUMBER.search(line)) for line in lines) >= max(
+        sum(bool(re.search(r"\d", line)) for line in lines), 1
+    )
+    sample = re.sub(" +", " ", "\n".join(lines))
+    dialect = clevercsv.Detector().detect(sample, ";\t " if commas_in_numbers else ",;\t| ")
+    if dialect is None:
+        raise ValueError("its separator is unclear. Pass sep=, such as ',' or ';' or ' '.")
+    return dialect.delimiter or ";"  # one column, in which a comma is a decimal mark
+
+
+def _check_quotes(row: list[str], sep: str, number: int) -> None:
+    """Refuse a cell that has swallowed the rows below it."""
+    if any(re.search(rf"\n.*\d{re.escape(sep)} *-?\d", cell) for cell in row):
+        raise ValueError(f"row {number} opens a quote that is not closed in that row.")
+
+
+def _check_size(size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise ValueError(f"it holds {size:,} {unit}; the limit is {limit:,}. Export a part of it.")
+
+
+def _read_workbook(data: bytes, sheet: str | int | None) -> list[list[str]]:
+    try:
+        if zipfile.is_zipfile(io.BytesIO(data)):
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                unpacked = sum(part.file_size for part in archive.infolist())
+            _check_size(unpacked, 4 * MAX_BYTES, "bytes when unpacked")
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        names = book.sheet_names
+        if sheet is not None:
+            if sheet not in (*names, *range(len(names))):
+                raise ValueError(f"it has no sheet {sheet!r}. Its sheets are {names}.")
+            return _read_sheet(book, sheet if isinstance(sheet, str) else names[sheet])
+        sheets = {name: _read_sheet(book, name) for name in names}
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise ValueError(f"it cannot be opened as a workbook ({error}).") from error
+    numeric = [n for n, rows in sheets.items() if any(Exact in map(type, row) for row in rows)]
+    if len(numeric) > 1:
+        raise ValueError(f"the sheets {numeric} all hold numbers. Choose one with sheet=.")
+    return sheets[numeric[0]] if numeric else max(sheets.values(), key=len)
+
+
+def _read_sheet(book: CalamineWorkbook, name: str) -> list[list[str]]:
+    sheet = book.get_sheet_by_name(name, load_merged_cells=False)
+    _check_size((sheet.total_height + 1) * (sheet.total_width + 1), MAX_CELLS, "cells")
+    return [[_text(value) for value in row] for row in sheet.to_python(skip_empty_area=False)]
+
+
+def _text(value: Any) -> str:
+    if type(value) in (int, float):
+        return Exact(repr(value).removesuffix(".0"))
+    if isinstance(value, datetime.timedelta):
+        hours, seconds = divmod(value.total_seconds(), 3600)
+        return f"{hours:.0f}:{seconds // 60:02.0f}:{seconds % 60:09.6f}"
+    return unicodedata.normalize("NFC", str(value)).replace("\xa0", " ").strip()
