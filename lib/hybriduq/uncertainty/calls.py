@@ -123,8 +123,12 @@ class Caller:
             return Outcome(rows, error=kept, reason=f"raised {type(error).__name__}: {error}")
         if returned is None:
             return Outcome(rows, reason="returned None")
-        outputs = {name: _as_array(name, value) for name, value in _by_name(returned).items()}
-        return Outcome(rows, outputs, reduced_over_runs=reduced)
+        return Outcome(rows, as_outputs(returned), reduced_over_runs=reduced)
+
+
+def as_outputs(returned: Any) -> Outputs:
+    """Return what a model returned as arrays of real numbers, by name."""
+    return {name: _as_array(name, value) for name, value in _by_name(returned).items()}
 
 
 def _by_name(returned: Any) -> dict[Any, Any]:

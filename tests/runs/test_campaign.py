@@ -1,0 +1,114 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import hybriduq as hq
+
+INPUTS = {"k": stats.norm(0.6, 0.05), "tau": stats.uniform(2, 1), "feed": 1500.0}
+
+
+def plant(k, tau, feed):
+    conversion = k * tau / (1 + k * tau)
+    return {"conversion": conversion, "product": feed * conversion}
+
+
+def complete(runs):
+    return runs.assign(**plant(runs["k"], runs["tau"], runs["feed"]))
+
+
+@pytest.fixture
+def campaign(tmp_path):
+    return hq.Campaign(INPUTS, tmp_path / "plant.runs", method="pem")
+
+
+@pytest.mark.parametrize("method", ["auto", "pem"])
+def test_sessions_of_ask_and_tell_end_at_the_direct_result(tmp_path, method):
+    def session():
+        return hq.Campaign(INPUTS, tmp_path / "plant.runs", method=method, tol=0.02)
+
+    file, told = tmp_path / "runs.csv", 0
+    while len(session().ask(file)):
+        hq.write_table(complete(hq.read_table(file)).sample(frac=1, random_state=0), file)
+        told += session().tell(file)
+    result, direct = session().result(), hq.analyze(plant, INPUTS, method=method, tol=0.02)
+    assert result.n_runs == told
+    np.testing.assert_allclose(result["product"].mean, direct["product"].mean, rtol=1e-4)
+    np.testing.assert_allclose(
+        result["conversion"].first_order, direct["conversion"].first_order, atol=0.02
+    )
+
+
+def test_a_spreadsheet_may_round_reorder_and_annotate(campaign, tmp_path):
+    results = complete(campaign.ask()).round({"k": 2, "tau": 1}).assign(remark="converged")
+    results["run_id"] = results["run_id"].str.upper()
+    results = results.iloc[::-1, ::-1].rename(columns=str.title)
+    results.to_csv(tmp_path / "saved.csv", sep=";", decimal=",", index=False)
+    assert campaign.tell(tmp_path / "saved.csv") == 9
+    direct = hq.analyze(plant, INPUTS, method="pem")
+    assert campaign.result()["Product"].variance == pytest.approx(direct["product"].variance)
+
+
+def test_missing_and_blank_runs_are_named_and_the_rest_kept(campaign):
+    results = complete(campaign.ask())
+    holed = results.drop(index=2)
+    holed.loc[5, "product"] = np.nan
+    with pytest.raises(ValueError, match=f"missing.*: {results.run_id[2]}, {results.run_id[5]}\\."):
+        campaign.tell(holed)
+    assert list(campaign.ask().run_id) == list(results.run_id[[2, 5]])
+    with pytest.raises(ValueError, match="still needs runs"):
+        campaign.result()
+    assert campaign.tell(results.loc[[2], ["run_id", "product", "conversion"]], partial=True) == 1
+    assert campaign.tell(results) == 1
+    assert campaign.ask().empty
+
+
+def test_repeated_foreign_and_slipped_rows_are_named_and_nothing_is_stored(campaign, tmp_path):
+    results = complete(campaign.ask())
+    other = hq.Campaign(INPUTS | {"feed": 900.0}, tmp_path / "other.runs", method="pem").ask()
+    for table, message in [
+        (pd.concat([results, results[3:4]]), f"Repeated runs: {results.run_id[3]}"),
+        (complete(other)[["run_id", "product"]], f"never asked for: {other.run_id[0]}"),
+        (results.assign(run_id=[*results.run_id[:-1], None]), "no id, index 8"),
+        (results.assign(run_id=np.roll(results.run_id, 1)), "'k' is not the one asked for"),
+        (results.assign(product=[*results["product"][:-1], "#REF!"]), "'#REF!' in data row 9"),
+        (results.drop(columns="run_id"), "need the column 'run_id'"),
+        (campaign.ask(), "Add a column for each output"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            campaign.tell(table)
+    assert len(campaign.ask()) == 9
+
+
+def test_a_told_result_changes_only_on_request(campaign):
+    results = complete(campaign.ask())
+    campaign.tell(results)
+    assert campaign.tell(results.round(3)) == 0
+    before = campaign.result()["product"].mean
+    results["product"] += 10
+    with pytest.raises(ValueError, match="replace=True"):
+        campaign.tell(results)
+    assert campaign.tell(results, replace=True) == 9
+    assert campaign.result()["product"].mean == pytest.approx(before + 10)
+
+
+def test_ask_never_writes_over_untold_results_or_other_files(campaign, tmp_path):
+    file, notes = tmp_path / "runs.csv", tmp_path / "notes.csv"
+    campaign.ask(file)
+    hq.write_table(complete(campaign.ask(file))[:4], file)
+    notes.write_text("a,b\n1,2\n")
+    for path in (file, notes):
+        before = path.read_bytes()
+        with pytest.raises(FileExistsError):
+            campaign.ask(path)
+        assert path.read_bytes() == before
+    campaign.tell(file, partial=True)
+    assert len(campaign.ask(file)) == len(hq.read_table(file)) == 5
+
+
+def test_other_inputs_and_unrepeatable_seeds_are_refused(campaign):
+    campaign.ask()
+    with pytest.raises(ValueError, match="other inputs"):
+        hq.Campaign(INPUTS | {"k": stats.norm(0.6, 0.06)}, campaign.store, method="pem").ask()
+    with pytest.raises(ValueError, match="rng"):
+        hq.Campaign(INPUTS, campaign.store, rng=None)
