@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .anova import Estimate, shares
+from .anova import Estimate, constant_outputs, shares
+from .auto import auto, reference
 from .pem import pem
 from .result import Result
 from .runs import Runner
-from .sampling import sample
 from .space import Array, Space
 
 #: The runs after which work ends when ``max_runs`` is not given, and the most that may be asked.
-DEFAULT_RUNS, MAX_RUNS = 2**22, 10**8
+DEFAULT_RUNS, MAX_RUNS = 2**23, 50_000_000
 
 
 def analyze(
@@ -52,7 +52,7 @@ def analyze(
     tol
         Runs are added until ``result.error <= tol``. Zero spends all of ``max_runs``.
     max_runs
-        The most model runs, checks included. By default about four million.
+        The most model runs, checks included. By default about eight million.
     rng
         A seed or generator. The same call gives the same result.
     vectorized
@@ -75,7 +75,7 @@ def analyze(
     """
     _check_options(method, tol, max_runs)
     space = Space(inputs)
-    budget = DEFAULT_RUNS if max_runs is None else int(max_runs)
+    budget = DEFAULT_RUNS if max_runs is None else int(min(max_runs, MAX_RUNS))
     generator = np.random.default_rng(np.random.default_rng(rng).integers(2**63))
     # Without a continuous uncertain input, a run for each member is the whole population.
     countable = space.d == (space.ensemble is not None) and space.members <= budget
@@ -95,7 +95,9 @@ def analyze(
         elif countable:
             estimate = _census(space, runner)
         else:
-            estimate = sample(space, runner, tol, budget, generator)
+            estimate = (auto if method == "auto" else reference)(
+                space, runner, tol, budget, generator
+            )
     estimate = _consistent(space, estimate)
     result = Result(method, tol, runner.n_runs, space, estimate, _columns(runner.shapes))
     if max_runs is None and result.error > tol:
@@ -124,8 +126,6 @@ def _check_options(method: str, tol: float, max_runs: int | None) -> None:
 
 def _census(space: Space, runner: Runner) -> Estimate:
     """Return the exact result for fixed inputs and at most an ensemble."""
-    from .anova import constant_outputs
-
     z = np.tile(space.member_scores()[:, None], space.d)
     y = runner(space.physical(z, np.zeros(0)))
     variance, m = y.var(axis=0), y.shape[1]

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from .space import Array, Space
+from .terms import parents
 
 #: The half-width in standard deviations of the band whose narrowing is reported.
 BAND = 1.96
@@ -34,21 +36,25 @@ class Estimate:
     band: Callable[[float, float], Array] | None = None
 
 
-def shares(parts: Array, d: int) -> Array:
-    """Return the mean, the variance and the 2d Sobol indices (NaN without variance)."""
-    indices = parts[2 : 2 + 2 * d] / np.where(parts[1] > 0, parts[1], np.nan)
+def shares(parts: Array, d: int, floor: ArrayLike = 0) -> Array:
+    """Return the mean, the variance and the 2d Sobol indices (NaN up to a variance of ``floor``)."""
+    indices = parts[2 : 2 + 2 * d] / np.where(parts[1] > floor, parts[1], np.nan)
     return np.concatenate([parts[:2], indices])
 
 
-def in_error_units(table: Array, variance: Array) -> Array:
-    """Scale rows as `shares` returns them so that their differences are what ``error`` bounds."""
-    spread = np.stack([table[0], np.sqrt(np.maximum(table[1], 0))]) / np.sqrt(variance)
-    return np.concatenate([spread, table[2:]])
+def criteria(parts: Array, variance: Array, floor: ArrayLike = 0, edges: ArrayLike = ()) -> Array:
+    """Return the mean, the SD and the indices at a fixed θ, in the units of ``error``.
+
+    Rows of mean + z SD follow, one for each z in ``edges``.
+    """
+    mean, sd = np.stack([parts[0], np.sqrt(np.maximum(parts[1], 0))]) / np.sqrt(variance)
+    indices = shares(parts, len(parts) // 2 - 1, floor)[2:]
+    return np.stack([mean, sd, *indices, *(mean + z * sd for z in np.ravel(edges))])
 
 
 def measures(parts: Array, d: int, variance: Array) -> Array:
     """Return everything in ``parts`` that ``error`` covers, in its units."""
-    rows = [in_error_units(shares(parts, d), variance)]
+    rows = [criteria(parts[: 2 + 2 * d], variance)]
     epistemic, explained = parts[2 + 2 * d : 4 + 2 * d]
     if explained.any():
         split = np.stack([epistemic, explained - epistemic, parts[1] - explained]) / variance
@@ -72,15 +78,6 @@ def select(mask: Array, energy: Array) -> Array:
     """Sum ``energy`` (P, ...) over the terms that each column of ``mask`` (P, r) marks."""
     summed = sparse.csr_array(mask.T) @ energy.reshape(len(energy), -1)
     return summed.reshape(mask.shape[1], *energy.shape[1:])
-
-
-def parents(terms: Array, column: int) -> Array:
-    """Return for each term the row of the term one degree lower in ``column``, or -1."""
-    code = np.random.default_rng(0).integers(2**63, size=terms.shape[1], dtype=np.uint64)
-    keys = terms.astype(np.uint64) @ code
-    order = np.argsort(keys)
-    found = order[np.searchsorted(keys[order], keys - code[column]) % len(keys)]
-    return np.where(keys[found] == keys - code[column], found, -1)
 
 
 def decompose(space: Space, terms: Array, coefficients: Array) -> Array:

@@ -155,18 +155,18 @@ class Design:
         """The variances (d, d, m) of the pure interactions."""
         return self._second / self.rows
 
-    def replicates(self) -> Array:
-        """Return each sequence's ``parts``, as (rows of parts, replicates, m)."""
-        plain = self._sums / self.rows
-        if self.exact is None:
-            return plain
-        controlled = plain - self._control / self.rows + self.exact[:, None]
-        helps = controlled[1:].var(axis=1).sum(axis=0) < plain[1:].var(axis=1).sum(axis=0)
-        return np.where(helps, controlled, plain)
+    def controlled(self) -> Array:
+        """Tell for which outputs the control variate makes the sequences agree better."""
+        plain, rest = (
+            s[1:].var(axis=1).sum(axis=0) for s in (self._sums, self._sums - self._control)
+        )
+        return rest < 0.8 * plain
 
     def jackknife(self) -> Array:
         """Return the estimate of ``parts``, then the estimates that each leave a sequence out."""
-        each = self.replicates()
+        each = self._sums / self.rows
+        if self.exact is not None and self._control.ndim:
+            each = each + self.controlled() * (self.exact[:, None] - self._control / self.rows)
         mean = each.mean(axis=1, keepdims=True)
         return np.concatenate([mean, mean + (mean - each) / (each.shape[1] - 1)], axis=1)
 

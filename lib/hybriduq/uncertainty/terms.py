@@ -1,0 +1,102 @@
+"""Sets of product polynomials, held as degrees (P, d) with the constant first.
+
+Every set is closed: with a term it holds all terms of lower degrees.
+"""
+
+import numpy as np
+from scipy import sparse
+
+from .space import Array
+
+
+def largest(weights: Array, count: int, singles: Array) -> Array:
+    """Return the ``count`` terms with the largest product of ``weights`` (d, degrees).
+
+    The weight of degree zero is one. Terms in a single input compete with ``singles`` instead.
+    """
+    d, top = weights.shape
+
+    def falling(w: Array) -> Array:
+        envelope = np.maximum.accumulate(np.minimum(w, 1)[:, ::-1], axis=1)[:, ::-1]
+        return np.log(np.maximum(envelope, 1e-300)) - 1e-3 * np.arange(1, top + 1)
+
+    logs = np.pad(falling(weights), [(0, 0), (1, 0)])
+    terms, score, floor = np.zeros((1, d), dtype=np.int8), np.zeros(1), -100.0
+    for i in range(d):
+        scores = (score[:, None] + logs[i]).ravel()
+        if len(scores) > count:
+            floor = max(floor, np.partition(scores, -count)[-count] + 1e-9)
+        kept = np.flatnonzero(scores > floor)
+        terms, score = terms[kept // (top + 1)], scores[kept]
+        terms[:, i] = kept % (top + 1)
+    column, degree = np.nonzero((falling(singles) > floor) & (logs[:, 1:] <= floor))
+    extra = np.zeros((len(column), d), dtype=np.int8)
+    extra[np.arange(len(column)), column] = degree + 1
+    return np.concatenate([terms, extra])
+
+
+def products(terms: Array, factors: Array) -> Array:
+    """Multiply out ``factors`` (d, degrees, ...), which are one at degree zero, to (P, ...)."""
+    rows, columns = np.nonzero(terms)
+    place = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    values = np.ones((len(terms), *factors.shape[2:]))
+    for slot in range(place.max(initial=-1) + 1):
+        r, c = rows[place == slot], columns[place == slot]
+        values[r] *= factors[c, terms[r, c]]
+    return values
+
+
+def parents(terms: Array, column: int) -> Array:
+    """Return the row of the term one degree lower in ``column``, or -1 at degree zero."""
+    code = np.random.default_rng(0).integers(2**63, size=terms.shape[1], dtype=np.uint64)
+    keys = terms.astype(np.uint64) @ code
+    order = np.argsort(keys)
+    found = order[np.searchsorted(keys[order], keys - code[column]) % len(keys)]
+    return np.where(terms[:, column] > 0, found, -1)
+
+
+def closure(terms: Array, rows: Array, columns: list[int]) -> Array:
+    """Return ``rows`` in order, with those of all terms of lower degrees in ``columns``."""
+    kept = np.zeros(len(terms), dtype=bool)
+    kept[rows] = True
+    for column in columns:
+        parent = parents(terms, column)
+        for degree in range(terms[kept, column].max(), 0, -1):
+            kept[parent[kept & (terms[:, column] == degree)]] = True
+    return np.flatnonzero(kept)
+
+
+class Lines:
+    """A set's terms in lines along one input: ``rows[g]`` lists the terms of degree g in it.
+
+    ``rows[g][e]``, for e <= g, are the same terms with that degree lowered to e.
+    """
+
+    def __init__(self, terms: Array, column: int) -> None:
+        degrees, parent = terms[:, column], parents(terms, column)
+        self.size, self.degree = len(degrees), int(degrees.max())
+        self.rows = []
+        for g in range(self.degree + 1):
+            chain = [np.flatnonzero(degrees == g)]
+            for _ in range(g):
+                chain.append(parent[chain[-1]])
+            self.rows.append(np.array(chain[::-1]))
+
+    def matrix(self, factor: Array) -> sparse.csr_array:
+        """Return the (P, P) map that applies an upper triangular ``factor`` along the input."""
+        entries = [
+            (np.repeat(factor[: g + 1, g], r.shape[1]), r.ravel(), np.tile(r[g], g + 1))
+            for g, r in enumerate(self.rows)
+        ]
+        values, to, source = map(np.concatenate, zip(*entries, strict=True))
+        return sparse.csr_array((values, (to, source)), shape=(self.size, self.size))
+
+    def apply(self, factors: Array, c: Array) -> None:
+        """Apply to each column of ``c`` (P, n, ...) its own one of ``factors``, in place."""
+        factors = np.moveaxis(factors, 0, -1)
+        factors = factors.reshape(factors.shape + (1,) * (c.ndim - 2))
+        for g, rows in enumerate(self.rows[1:], 1):
+            source = c[rows[g]]
+            for e in range(g):
+                c[rows[e]] += factors[e, g] * source
+            c[rows[g]] = factors[g, g] * source
