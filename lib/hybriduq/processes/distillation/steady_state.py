@@ -1,6 +1,7 @@
 """Solving the flowsheet, and what a solution reports."""
 
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -93,7 +94,7 @@ class SteadyState:
         return table.sort_values(["column", "stage"], ignore_index=True)
 
 
-def simulate(*, simplified: bool = False, **design: float) -> SteadyState:
+def simulate(*, simplified: bool = False, **design: Any) -> SteadyState:
     """Solve the flowsheet from a cold start.
 
     Parameters
@@ -113,7 +114,7 @@ def simulate(*, simplified: bool = False, **design: float) -> SteadyState:
         raise ValueError("bottom_temperature follows from the other inputs and cannot be set.")
     if unknown := [name for name in design if name not in known]:
         raise ValueError(f"The flowsheet has no input {unknown[0]!r}. It has {', '.join(known)}.")
-    point = Design(**design)  # type: ignore[arg-type]
+    point = Design(**design)
     flowsheet = Flowsheet(point, simplified=simplified)
     s, steps = flowsheet.solve()
     stages, decanter = flowsheet.balances(s)
