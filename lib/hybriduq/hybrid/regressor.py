@@ -41,6 +41,8 @@ class TableRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     with stray spaces, and may have further columns.
     """
 
+    _least_rows = 2
+
     def _training_data(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         """Check and remember the layout; return inputs ``(n, d)`` and outputs ``(n, m)``."""
         frames = [t for t in (X, y) if isinstance(t, pd.DataFrame | pd.Series)]
@@ -56,7 +58,7 @@ class TableRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             _numbers(y),
             multi_output=True,
             dtype=float,
-            ensure_min_samples=2,
+            ensure_min_samples=self._least_rows,
             copy=True,
         )
         y = check_array(y, dtype=float, ensure_2d=False, input_name="y")
