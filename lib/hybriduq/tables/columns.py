@@ -16,7 +16,7 @@ def find_column(frame: pd.DataFrame, name: Hashable) -> Hashable | None:
 
     The closest spelling wins, so ``t`` and ``T`` can be two columns. Equally close ones raise.
     """
-    for spelling in (str, _key, lambda label: _key(label).casefold()):
+    for spelling in (str, _key, lambda label: _key(label).casefold().replace("_", "")):
         matches = [label for label in frame.columns if spelling(label) == spelling(name)]
         if matches and matches[0] in frame.attrs.get("repeated", []):
             twins = f"{matches[0]} (column "

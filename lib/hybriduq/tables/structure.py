@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hybriduq.tables.cells import Grid
-from hybriduq.tables.values import MISSING, is_number, is_value, unescape
+from hybriduq.tables.values import MISSING, is_value, unescape
 
 #: The header is looked for in this many filled rows from the top.
 HEAD_ROWS = 1000
@@ -20,6 +20,7 @@ _UNIT = re.compile(
     r"|(?i:sec|min|hrs?|(?:second|minute|hour|day|volt|watt|gram|lit(?:re|er)|unit)s?|deg ?[cf]?"
     r"|kelvin|celsius|molar|rpm|pp[mb]|psi[ag]?|atm|s?lpm|sccm|a\.?u\.?)"
 )
+_DIGIT = re.compile(r"\W{0,2}\d")
 _SUMMARY = re.compile(r"(?i)(grand )?(totals?|sum|summe|mean|average|avg|median|std?|sd|min|max)\b")
 
 
@@ -84,7 +85,7 @@ def find_structure(grid: Grid, header: int | bool | None, last_row: int | None) 
     if names:
         table.names[0] = re.sub(r"^# +", "", table.names[0])
     heading = [row.cells for row in (names, *skipped) if row]
-    # A row that has a value in its first numeric column is data, and needs no closer look.
+    # A row that has a digit at the start of its first numeric column needs no closer look.
     key = min(numeric, default=0)
     for number, cells in lines:
         if number < start:
@@ -92,7 +93,7 @@ def find_structure(grid: Grid, header: int | bool | None, last_row: int | None) 
                 table.notes.append(" ".join(filter(None, cells)))
         elif (
             not numeric
-            or (key < len(cells) and is_number(cells[key]) and cells[0][:1] != "#")
+            or (key < len(cells) and _DIGIT.match(cells[key]) and cells[0][:1] != "#")
             or _is_data(_Row(number, cells), numeric, table, heading)
         ):
             table.rows.append(cells)
@@ -188,7 +189,7 @@ def _is_data(row: _Row, numeric: set[int], table: Structure, heading: list[list[
         return True
     first = min(row.filled)
     label = row.cells[first]
-    remark = row.filled == {first} and first in numeric and not re.match(r"\W?\d", label)
+    remark = row.filled == {first} and first in numeric and not _DIGIT.match(label)
     summary = first in numeric and _SUMMARY.match(label)
     aside = first in row.text and (remark or summary or re.match(r"# |```", label))
     if aside or row.cells in heading:  # names may be repeated at a page break

@@ -25,7 +25,8 @@ _NUMBER = {
 _SPELLING = {
     mark: str.maketrans(f"{mark}−–dD", ".--ee", f"{other} '’") for mark, other in (".,", ",.")
 }
-_PLAIN = {mark: re.compile(rf"[-+0-9eE\n{mark}]*") for mark in ".,"}
+_PLAIN = {mark: re.compile(rf"[-+0-9eE\n{mark}]*") for mark in (".", ",", ".,")}
+_MISSING_LINE = re.compile(rf"\n(?!\d)(?:{MISSING.pattern})(?=\n|$)")
 _SURELY_DECIMAL = {m: re.compile(rf"(?m)[{m}](?!\d{{3}}$)|^[-+]?(0|\d{{4,}}|)[{m}]") for m in ".,"}
 
 _CLOCK = r"\d+:\d\d:\d\d(?:[.,]\d+)?"
@@ -70,6 +71,8 @@ class _Numbers:
 
 def _read_numbers(cells: Sequence[str], decimal: str | None) -> _Numbers:
     joined = "\n".join(cells)
+    if not _PLAIN[".,"].fullmatch(joined):
+        joined = _MISSING_LINE.sub("\n", f"\n{joined}")[1:]
     exact = Exact in map(type, cells)
     for mark in "." if exact else decimal or ".,":
         if _PLAIN[mark].fullmatch(joined) and not (exact and decimal == ","):
@@ -82,10 +85,11 @@ def _read_numbers(cells: Sequence[str], decimal: str | None) -> _Numbers:
                 if len(plain) == len(cells):
                     return _Numbers(np.array(plain), {mark} if shown else set(), set(), [], [])
     column = _Numbers(np.full(len(cells), np.nan), set(), set(), [], [])
+    patterns = [(mark, _NUMBER[mark].fullmatch) for mark in decimal or ".,"]
     for i, cell in enumerate(cells):
         if isinstance(cell, Exact):
             column.values[i] = float(cell)
-        elif not (marks := [m for m in decimal or ".," if _NUMBER[m].fullmatch(cell)]):
+        elif not (marks := [mark for mark, fits in patterns if fits(cell)]):
             if not MISSING.fullmatch(cell):
                 column.text.append(i)
         elif len(marks) == 2 and ("." in cell or "," in cell):
@@ -177,19 +181,18 @@ def _other(name: str, cells: Sequence[str], rows: Sequence[int], dayfirst: bool 
 def _dates(cells: Sequence[str | None], dayfirst: bool) -> pd.DatetimeIndex | None:
     """Return the dates, or None if some do not exist in this order of day and month."""
 
-    def year_first(cell: str) -> str:
-        if match := _YEAR_LAST.fullmatch(cell):
+    texts = []
+    for cell in cells:
+        if cell and (match := _YEAR_LAST.fullmatch(cell)):
             day, month = match.group(1, 3) if dayfirst else match.group(3, 1)
+            if int(month) > 12:  # pandas would swap it with the day, and hide the wrong order
+                return None
             year = int(match[4])
             year += 0 if year > 99 else 2000 if year < 69 else 1900
             cell = f"{year}-{month:0>2}-{day:0>2}{match[5]}"
-        return re.sub(r"(?<=:\d\d),", ".", cell)
-
-    zoned = any(re.search(r":\d\d.*(Z|[-+]\d\d:?\d\d)$", cell) for cell in cells if cell)
+        texts.append(cell and (re.sub(r"(?<=:\d\d),", ".", cell) if "," in cell else cell))
+    zoned = re.search(r"(?m):\d\d[.\d]* ?(Z|[-+]\d\d:?\d\d)$", "\n".join(filter(None, texts)))
     try:
-        dates = pd.to_datetime([c and year_first(c) for c in cells], format="mixed", utc=zoned)
+        return pd.to_datetime(texts, format="mixed", utc=bool(zoned))
     except ValueError:
         return None
-    # pandas swaps a month above 12 with the day, which would hide the wrong order.
-    months = (_YEAR_LAST.fullmatch(cell) for cell in cells if cell)
-    return None if any(int(m[3 if dayfirst else 1]) > 12 for m in months if m) else dates

@@ -77,6 +77,7 @@ class Campaign:
         outputs: Sequence[str] | None = None,
         partial: bool = False,
         replace: bool = False,
+        **reading: Any,
     ) -> int:
         """Store the results of runs, in any order, and return how many runs were new or replaced.
 
@@ -94,8 +95,10 @@ class Campaign:
             Accept that some runs are still missing.
         replace
             Accept new values for runs that were told before.
+        **reading
+            Options for ``read_table``.
         """
-        table = results if isinstance(results, pd.DataFrame) else read_table(results)
+        table = results if isinstance(results, pd.DataFrame) else read_table(results, **reading)
         needed, _ = self._replay()
         with contextlib.closing(Store(self.store)) as store:
             table, ids, x = self._identify(table, store)
@@ -117,7 +120,7 @@ class Campaign:
                 store.add(x[new], y[new])
         if not partial and (missing := [run for run in needed if run not in told]):
             raise ValueError(
-                f"Runs are missing or lack a result: {_some(missing)}. The other runs are stored,"
+                f"Runs are missing or lack one of {names}: {_some(missing)}. The others are stored,"
                 " and ask() lists what is left. Pass partial=True to tell runs in parts."
             )
         return int(new.sum())

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import hybriduq as hq
+
+LOAD = hq.PBox(stats.norm, loc=(9, 10), scale=(1, 2))
+
+
+def plant(load, size):
+    return {"reserve": size - load, "cost": 3 * size + load}
+
+
+def test_a_one_sided_limit_is_met_at_the_worst_quantile():
+    best = hq.robust_optimum(
+        plant,
+        {"load": LOAD},
+        {"size": (5, 30)},
+        specification={"reserve": (0, None)},
+        minimize="cost",
+    )
+    assert best.point["size"] == pytest.approx(10 + 2 * stats.norm.ppf(0.95), abs=0.05)
+    assert best.objective == pytest.approx(3 * best.point["size"] + 9.5, abs=0.02)
+    assert best.probability == pytest.approx(0.95, abs=0.003)
+
+
+@pytest.mark.parametrize("vectorized", [True, False])
+def test_fixed_inputs_give_the_nominal_optimum_in_any_units(vectorized):
+    best = hq.robust_optimum(
+        lambda demand, a, b: {"cost": 1e9 * (a + 4 * b), "output": 1e-8 * a * b / demand},
+        {"demand": 4.0},
+        {"a": (0.1, 10), "b": (0.1, 10)},
+        specification={"output": (1e-8, np.inf)},
+        minimize="cost",
+        vectorized=vectorized,
+    )
+    assert best.point == pytest.approx({"a": 4, "b": 1}, rel=0.03)
+    assert best.objective == pytest.approx(8e9, rel=2e-3)
+    assert best.probability == 1
+
+
+def test_several_limits_hold_together():
+    best = hq.robust_optimum(
+        lambda e, f, rate: {"x": rate * e, "curve": np.outer(rate * f, [0.5, 1])},
+        {"e": stats.norm(), "f": stats.norm()},
+        {"rate": (0.1, 2)},
+        specification={"x": (-1, 1), "curve": (None, 1)},
+        maximize="rate",
+        probability=0.9,
+        max_runs=2000,
+    )
+    inside = stats.norm.cdf(1 / best.point["rate"])
+    assert (2 * inside - 1) * inside == pytest.approx(0.9, abs=0.01)
+
+
+PROBLEM = {
+    "decisions": {"size": (5, 11)},
+    "specification": {"reserve": (0, None)},
+    "minimize": "size",
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, r"closest, \{'size': 11.0\}, reaches 0\.[78]"),
+        ({"decisions": {"size": (11, 5)}}, "'size' needs a range"),
+        ({"decisions": {"volume": (5, 11)}}, "no input named 'volume'"),
+        ({"decisions": {"load": (5, 11)}}, "both an input and a decision"),
+        ({"specification": {"reserve": 0}}, "'reserve' needs limits"),
+        ({"specification": {"purity": (0, None)}}, "output 'purity'"),
+        ({"maximize": "cost"}, "either minimize"),
+        ({"probability": 95}, "between 0.5 and 1"),
+    ],
+)
+def test_bad_problems_are_refused(change, message):
+    with pytest.raises((ValueError, hq.FailedRunsError), match=message):
+        hq.robust_optimum(plant, {"load": stats.norm(10, 1.2)}, **PROBLEM | change)
