@@ -54,6 +54,12 @@ def test_solids_and_liquid_are_conserved_through_a_step(before, after, start):
     assert run["centrate"].max() < 44
 
 
+def test_a_settled_bowl_keeps_discharging_all_that_it_is_fed():
+    end = DECANTER.simulate([8 * 3600], POINT).iloc[0]
+    fed = 8 * 2000 * DECANTER.material.volume_fraction(30)
+    assert end["solids_held"] + end["solids_out"] == pytest.approx(fed, rel=1e-8)
+
+
 def test_a_tracer_that_does_not_settle_follows_tanks_in_series():
     t = np.linspace(0, 200, 21)
     run = DECANTER.replace(settling_factor=1e-12).simulate(t, POINT)

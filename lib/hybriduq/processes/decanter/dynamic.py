@@ -9,7 +9,7 @@ the feed brings, the pool sinks below the weir and the centrate stops until it h
 from typing import NamedTuple
 
 import numpy as np
-from scipy.integrate import solve_ivp
+from scipy.integrate import RK45
 
 from hybriduq.processes.decanter import steady
 from hybriduq.processes.decanter.bowl import Bowl
@@ -17,6 +17,9 @@ from hybriduq.processes.decanter.limits import Array
 
 #: Flushes of the fastest compartment that one simulation may span; each takes about 1 ms.
 MAX_FLUSHES = 1e6
+
+#: The bowl has settled when no content changes faster than this share of the feed flow.
+SETTLED = 1e-11
 
 
 class State(NamedTuple):
@@ -119,27 +122,32 @@ class Balances:
 
     def advance(self, state: State, start: float, times: Array) -> list[State]:
         """Return the states at the rising ``times``, from ``state`` at ``start``."""
-        if times[-1] == start:
-            return [state]
-        fastest = max(self.bowl.flow.item() / self.unit, self.turnover.max())
+        bowl = self.bowl
+        deepest = bowl.section(np.minimum(bowl.flow * bowl.feed, self.capacity) / bowl.conveying)
+        fastest = max((bowl.flow / (bowl.pool - deepest) / bowl.step).item(), self.turnover.max())
         if (times[-1] - start) * fastest > MAX_FLUSHES:
             raise ValueError(
                 f"times must span at most {MAX_FLUSHES / fastest:.3g} s at this operating point; "
                 f"got {times[-1] - start:g} s. Use steady_state for the long run."
             )
-        solution = solve_ivp(
-            lambda _, y: self.rates(self.unpack(y)).pack(),
-            (start, times[-1]),
-            state.pack(),
-            t_eval=times,
-            rtol=1e-6,
-            atol=1e-10,
-            # Steps at the limit of stability would leave a ripple on a settled solution.
-            max_step=1.2 / fastest,
+
+        def derivative(_: float, y: Array) -> Array:
+            return self.rates(self.unpack(y)).pack()
+
+        # Steps at the limit of stability would leave a ripple on a settled solution.
+        solver = RK45(
+            derivative, start, state.pack(), times[-1], 1.5 / fastest, rtol=1e-6, atol=1e-10
         )
-        if not solution.success:
-            raise RuntimeError(f"The simulation failed: {solution.message}")
-        return [self.unpack(y) for y in solution.y.T]
+        found: list[Array] = []
+        rest = SETTLED * bowl.flow.item() / self.unit
+        while solver.t < times[-1] and np.abs(solver.f[:-4]).max() > rest:
+            if failure := solver.step():
+                raise RuntimeError(f"The simulation failed at {solver.t:g} s: {failure}")
+            passed = times[len(found) : np.searchsorted(times, solver.t)]
+            found.extend(solver.dense_output()(passed).T if len(passed) else [])
+        discharging = np.append(np.zeros(solver.n - 4), solver.f[-4:])  # all that still changes
+        found.extend(solver.y + np.outer(times[len(found) :] - solver.t, discharging))
+        return [self.unpack(y) for y in found]
 
     def _concentrations(self, state: State, sediment: Array) -> Array:
         free = 1 - sediment / self.bowl.pool - state.drawdown / self.n
