@@ -3,6 +3,7 @@
 The references come from plain pick-freeze sampling that shares no code with the library.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,56 @@ class Model:
         }
 
 
+@dataclass(frozen=True)
+class BoxModel(Model):
+    """A model of two inputs, some of them p-boxes or bare intervals."""
+
+    def reference(self, log2_rows: int = 0) -> dict[str, Array]:
+        """Return the variance split and the bounds, by quadrature on a grid of the box."""
+        z = np.linspace(-5.5, 5.5, 700)
+        w = stats.norm.pdf(z) / stats.norm.pdf(z).sum()
+        grids = [_laws(marginal, special.ndtr(z)) for marginal in self.marginals]
+        weights, rows = [], []
+        for (share_a, a), (share_b, b) in itertools.product(*grids):
+            w_a, w_b = (w if len(values) > 1 else np.ones(1) for values in (a, b))
+            y = self.function(np.array(np.broadcast_arrays(a[:, None], b)))
+            mean = w_a @ y @ w_b
+            y = y - mean
+            variance = w_a @ y**2 @ w_b
+            first = np.array([w_a @ (y @ w_b) ** 2, w_b @ (w_a @ y) ** 2])
+            first /= variance if variance > 1e-12 else np.nan
+            weights.append(share_a * share_b)
+            rows.append([mean, np.sqrt(variance), *first, *(1 - first[::-1])])
+        table = np.array(rows)
+        mean = weights @ table[:, 0]
+        split = np.array([weights @ table[:, 1] ** 2, weights @ (table[:, 0] - mean) ** 2])
+        bounds = np.array([np.fmin.reduce(table), np.fmax.reduce(table)])
+        return {"mean": mean, "sd": np.sqrt(split.sum()), "split": split, "bounds": bounds}
+
+
+def _laws(marginal: Any, u: Array) -> list[tuple[float, Array]]:
+    """Return Simpson's weight and the quantiles at ``u`` for each point of an input's box."""
+    if hasattr(marginal, "ppf"):
+        return [(1.0, marginal.ppf(u))]
+    boxed = isinstance(marginal, hq.PBox)
+    parameters = marginal.parameters if boxed else {"value": marginal}
+    n = 41 if boxed else 401
+    n = 13 if sum(isinstance(value, tuple) for value in parameters.values()) > 1 else n
+    simpson = np.r_[1, np.resize([4, 2], n - 2), 1] / (3 * (n - 1))
+    axes = [
+        zip(simpson, np.linspace(*value, n), strict=True)
+        if isinstance(value, tuple)
+        else [(1, value)]
+        for value in parameters.values()
+    ]
+    laws = []
+    for point in itertools.product(*axes):
+        shares, values = np.array(point).T
+        named = dict(zip(parameters, values, strict=True))
+        laws.append((shares.prod(), marginal.family(**named).ppf(u) if boxed else values))
+    return laws
+
+
 def index_error(first: Any, total: Any, reference: dict[str, Array]) -> float:
     """Return the largest absolute error of a first-order or total index."""
     errors = [first - reference["first_order"], total - reference["total_order"]]
@@ -64,6 +115,13 @@ def index_error(first: Any, total: Any, reference: dict[str, Array]) -> float:
 def true_error(result: hq.Result, reference: dict[str, Array]) -> float:
     """Return the quantity that ``result.error`` claims to bound."""
     moments = np.abs([result.mean - reference["mean"], result.sd - reference["sd"]])
+    if "bounds" in reference:
+        sd, unit = reference["sd"], np.r_[[reference["sd"]] * 2, np.ones(4)]
+        levels = np.c_[result.mean_bounds, np.sqrt(result.variance_bounds)]
+        bounds = np.c_[levels, result.first_order_bounds, result.total_order_bounds]
+        split = [result.aleatoric_variance, result.epistemic_variance] - reference["split"]
+        errors = [moments / sd, split / sd**2, (bounds - reference["bounds"]) / unit]
+        return float(max(np.nanmax(np.abs(error)) for error in errors))
     indices = index_error(result.first_order, result.total_order, reference)
     return max(indices, float(np.max(moments / reference["sd"])))
 
@@ -249,4 +307,24 @@ def hard() -> dict[str, Model]:
         "bell": Model(lambda x: np.exp(-(x**2).sum(axis=0) / 2), [N()] * 5),
         **{name: published(name) for name in ["RobotArm", "DampedOscillator", "FourBranch"]},
         **{name: published(name, 4) for name in ["GenzDiscontinuous", "GenzContinuous"]},
+    }
+
+
+def boxed() -> dict[str, Model]:
+    """Return models under deep uncertainty, smooth and hard."""
+    rate = hq.PBox(N, loc=(0.5, 0.7), scale=(0.05, 0.07))
+    wide = hq.PBox(N, loc=(-1, 2), scale=0.5)
+    skewed = hq.PBox(LOG, mean=(1, 2), sd=(0.2, 0.6))
+    moving = hq.PBox(stats.uniform, loc=(1, 3), scale=(0.5, 1))
+    return {
+        "conversion": BoxModel(lambda x: x[0] * x[1] / (1 + x[0] * x[1]), [rate, uniform(2, 3)]),
+        "log-normal box": BoxModel(lambda x: np.exp(-x[0] * x[1]), [skewed, uniform(0.5, 1.5)]),
+        "moving support": BoxModel(lambda x: np.sin(x[0]) * x[1], [moving, N(1, 0.2)]),
+        "bare interval": BoxModel(lambda x: x[1] * np.exp(-x[0] * x[1]), [(0.2, 2), LOG(1, 0.2)]),
+        "inner extreme": BoxModel(lambda x: np.cos(x[0]) + x[0] * x[1], [wide, N(0.3, 0.3)]),
+        "kink in a box": BoxModel(lambda x: np.minimum(1, x[0] * x[1]), [rate, uniform(1, 2.2)]),
+        "jump in a box": BoxModel(lambda x: (x[0] + x[1] > 0.5) + 0.3 * x[0], [wide, N(0, 0.5)]),
+        "kink in an interval": BoxModel(
+            lambda x: abs(x[0] - 0.37) + x[0] * x[1], [(0.1, 1), N(0, 0.2)]
+        ),
     }

@@ -135,7 +135,8 @@ class Explorer:
         """Run the model up to ``size`` points, and fit again."""
         count = size - self.t.shape[1]
         # Some runs always ignore the fit, in case it has overlooked something.
-        blind = count if previous is None or size > CHOSEN else count // 4 * (size >= self.least)
+        fitted = previous is not None and not previous.constant.all() and size <= CHOSEN
+        blind = count if not fitted else count // 4 * (size >= self.least)
         z, x = self._points(blind, 1.3, 1.1)
         if previous is not None and blind < count:
             spread = np.linspace(0, 1, max(512, 3 * count))[:, None]

@@ -11,6 +11,8 @@ from .space import Array, Space, Variable
 
 #: The highest degree in one input.
 DEGREE = 20
+#: The cells along each interval in the scan of an input with one to four intervals.
+CELLS = (64, 8, 4, 2)
 
 
 def _normal_rule(nodes: int) -> tuple[Array, Array]:
@@ -50,7 +52,7 @@ class Basis:
         points, shares = np.polynomial.legendre.leggauss([1, 48, DEGREE + 1, 9, 6][k])
         self._theta = np.array(list(itertools.product((points + 1) / 2, repeat=k)))
         self._shares = shares / 2
-        self._z, self._inner = _normal_rule(1025 if k == 0 else 141 if variable.random else 1)
+        self._z, self._inner = _normal_rule(1025 if k == 0 else 101 if variable.random else 1)
         with np.errstate(all="ignore"):
             low, high = variable.values(np.array([-np.inf, np.inf]), self._theta[:, None]).T
         self.bounded = bool(np.isfinite([low, high]).all())
@@ -90,6 +92,14 @@ class Basis:
         distinct, where = np.unique(theta, axis=0, return_inverse=True)
         t = self._scale(self.variable.values(self._z, distinct[:, None]))
         return triangular(np.moveaxis(self(t, degree), 0, -1), self._inner)[where]
+
+    @cached_property
+    def grid(self) -> tuple[Array, Array]:
+        """Points (n, n_intervals) across the input's box and just inside it, and `given` there."""
+        k = len(self.variable.intervals)
+        levels = [*np.linspace(0, 1, CELLS[k - 1] + 1), 0.004, 0.996]
+        points = np.array(list(itertools.product(levels, repeat=k)))
+        return points, self.given(points, DEGREE)
 
     @cached_property
     def table(self) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.stats import qmc
 
 from .anova import BAND, criteria
+from .basis import CELLS
 from .expansion import BLOCK, Expansion
 from .space import Array
 
@@ -124,21 +125,17 @@ class _Goals:
 
     def _best_point(self, i: int, forms: list[Array], goals: Array) -> tuple[Array, Array]:
         """Scan input i's box, and zoom in unless a corner beats its near neighbours."""
-        factors = self.search.expansion.factors
-        k = np.count_nonzero(self.search.space.owner == i)
-        cells = [64, 8, 4, 2][k - 1]
-        grid = np.array(
-            list(itertools.product([*np.linspace(0, 1, cells + 1), 0.004, 0.996], repeat=k))
-        )
-        values = self._value(i, forms, goals, factors(i, grid)[None])
+        expansion = self.search.expansion
+        (grid, r), top = expansion.bases.each[i].grid, expansion.lines[i].degree + 1
+        k, values = grid.shape[1], self._value(i, forms, goals, r[None, :, :top, :top])
         point, best = grid[values.argmax(axis=1)], values.max(axis=1)
         inside = np.flatnonzero((point % 1).any(axis=1))
-        moves = np.array(list(itertools.product([0, -1, 1], repeat=k))) / cells
+        moves = np.array(list(itertools.product([0, -1, 1], repeat=k))) / CELLS[k - 1]
         forms = [form[inside] for form in forms]
         for _ in range(9 if len(inside) else 0):
             moves = moves / 2
             tried = np.clip(point[inside, None] + moves, 0, 1)
-            r = factors(i, tried.reshape(-1, k))
+            r = expansion.factors(i, tried.reshape(-1, k))
             values = self._value(i, forms, goals[inside], r.reshape(*tried.shape[:2], *r.shape[1:]))
             point[inside] = tried[np.arange(len(inside)), values.argmax(axis=1)]
             best[inside] = values.max(axis=1)
@@ -160,7 +157,7 @@ class _Goals:
             top, line = c[rows[g]], c[rows]
             for form, left in ((whole, top), (part, top * counted[rows[g]])):
                 form[:, g, : g + 1] = form[:, : g + 1, g] = np.einsum("pn,epn->ne", left, line)
-        return [own.T, whole, part]
+        return [np.pad(own.T, [(0, 0), (0, lines.degree + 1 - len(own))]), whole, part]
 
     def _value(self, i: int, forms: list[Array], goals: Array, r: Array) -> Array:
         """Return the goals' values (n, points) for factors ``r`` (n or 1, points, D, D)."""

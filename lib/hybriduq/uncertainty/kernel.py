@@ -103,8 +103,10 @@ def warped(y: Array, warp: float) -> Array:
     return np.log1p(np.expm1(warp) * y) / warp if warp else y
 
 
-def tune(phi: Array, y: Array, start: Kernel, warp: bool, steps: int) -> tuple[Kernel, float]:
-    """Return the most probable kernel for outputs ``y`` (runs, m) in [0, 1], and its `loss`."""
+def tune(phi: Array, y: Array, start: Kernel, warp: bool, steps: int) -> Kernel:
+    """Return the most probable kernel for outputs ``y`` (runs, m) in [0, 1]."""
+    if not y.size:
+        return Kernel.initial(len(phi))
     unit = np.r_[_SHARED_UNITS, np.tile(_OWN_UNITS, len(phi))]
     unit[5] *= warp
 
@@ -122,7 +124,7 @@ def tune(phi: Array, y: Array, start: Kernel, warp: bool, steps: int) -> tuple[K
         bounds=optimize.Bounds(*(([[-1], [1]] * reach - origin) / np.maximum(unit, 0.01))),
         options={"maxfun": steps, "ftol": 1e-4, "maxcor": 20},
     )
-    return Kernel(origin + found.x * unit), found.fun
+    return Kernel(origin + found.x * unit)
 
 
 def loss(knobs: Array, phi: Array, y: Array) -> tuple[float, Array]:

@@ -50,7 +50,9 @@ class Posterior:
             weights = np.maximum(weights, (grams[:, 0, 1:] / grams[:, 0, :1]) ** 2)
             level = self._centre + alpha.sum()
             trend = level + np.einsum("ig,ign->n", main, self._phi[:, 1:4])[:, None]
-            alpha = self._solve(trend + np.expm1(warp * (g - trend)) / warp - self._centre)
+            alpha = self._solve(
+                trend + np.expm1(np.minimum(warp * (g - trend), 20)) / warp - self._centre
+            )
         count = min(800 + 2 * len(y), 3000)
         self.terms = terms.largest(weights, count, np.maximum(weights, kernel.v + kernel.w))
         single = np.flatnonzero(np.count_nonzero(self.terms, axis=1) == 1)
@@ -97,6 +99,12 @@ class Posterior:
         left_out = self._alpha / np.vecdot(inverse.T, inverse.T)[:, None]
         predicted = self._unwarp(warped(self._y, self._warp) - left_out)[0]
         return (self._y - predicted) / remoteness(self._phi)[:, None]
+
+    @property
+    def misfit(self) -> Array:
+        """The mean square (m,) of the `residuals`, or more if the expansion is out of all range."""
+        excess = np.sum(self.coefficients[1:] ** 2, axis=0) - 1
+        return np.maximum(np.mean(self.residuals**2, axis=0), excess)
 
     def forecast(self, phi: Array) -> tuple[Array, Array]:
         """Return the mean and the variance (runs, m) of the outputs at new runs."""

@@ -4,12 +4,14 @@ The designs race. Rows go to those whose error could still move a result, so a Î
 an extreme drops out early.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from .anova import BAND, Estimate, criteria, measures, shares
 from .box import cover, scan_points
+from .expansion import Expansion
 from .pickfreeze import Design, Layout, Sampler, Sequences, margin
 from .runs import Runner
 from .space import Array, Space
@@ -77,6 +79,15 @@ def sample(
     )
 
 
+def _tame(expansion: Expansion) -> Expansion:
+    """Make a control variate: cheap, and with no variance far out where no sample would see it."""
+    unbounded = [i for i, basis in expansion.bases.each.items() if not basis.bounded]
+    wild = expansion.terms[:, unbounded].sum(axis=1) > 4
+    return replace(expansion, coefficients=expansion.coefficients * ~wild[:, None]).pruned(
+        1e-6, 200
+    )
+
+
 class _Race:
     def __init__(
         self,
@@ -90,7 +101,7 @@ class _Race:
         self.space, self.runner, self.budget = space, runner, budget
         self.control = None
         if control and guide is not None:
-            self.control = guide.in_physical_units(guide.expansion.pruned(1e-6, 200))
+            self.control = guide.in_physical_units(_tame(guide.expansion))
         replicates = int(np.clip(self.spare // (2 * _row(space)), 4, REPLICATES))
         self.sampler = Sampler(runner, Sequences(space, replicates, rng), self.control)
         self.inner = Layout(space, False)

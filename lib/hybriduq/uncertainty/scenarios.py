@@ -34,7 +34,7 @@ class Scenarios:
         expansion = self._expansion.pruned(1e-7, 1000)
         space, (size, m) = expansion.bases.space, expansion.coefficients.shape
         thetas = self._places(expansion) if space.k else np.zeros((1, 0))
-        affordable = min(2**24 // m, 2**27 // size) / len(thetas)
+        affordable = min(2**20, 2**24 // m, 2**26 // size) / len(thetas)
         points = qmc.Sobol(space.d, rng=0).random_base2(int(np.clip(np.log2(affordable), 12, 16)))
         z = special.ndtri(points + 2.0**-31)
         return [self._credible(expansion.predict(z, space.physical(z, theta))) for theta in thetas]

@@ -47,12 +47,12 @@ class Variable:
             return self._parameters(theta)["value"] + np.zeros_like(z)
         if isinstance(self.source, Ensemble):
             return np.minimum(np.floor(special.ndtr(z) * self.source.size), self.source.size - 1)
+        u = special.ndtr(np.where(np.isinf(z), z, np.minimum(z, 8)))
+        if isinstance(self.source, PBox) and isinstance(self.source.family, stats.rv_continuous):
+            # Freezing a distribution costs more than most evaluations of it.
+            return self.source.family.ppf(u, **(self.source.parameters | self._parameters(theta)))
         law = self.distribution(theta)
-        lower, upper = (law.ppf, law.isf) if hasattr(law, "ppf") else (law.icdf, law.iccdf)
-        values = lower(special.ndtr(np.minimum(z, 5)))
-        if np.any(z > 5):  # the upper tail's probabilities round to one
-            values = np.where(z > 5, upper(special.ndtr(-np.maximum(z, 5))), values)
-        return np.asarray(values, dtype=float)
+        return np.asarray(law.ppf(u) if hasattr(law, "ppf") else law.icdf(u), dtype=float)
 
     def _parameters(self, theta: Array) -> dict[str, Array]:
         return {
