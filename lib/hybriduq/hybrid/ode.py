@@ -14,7 +14,15 @@ from .dynamics.fitting import fit_experiments
 from .dynamics.misfit import Unknowns
 from .dynamics.posterior import laplace
 from .dynamics.prediction import Estimate, Response
-from .dynamics.structure import COUPLED, Equations, Structure, coefficients, intervals, names, numbers
+from .dynamics.structure import (
+    COUPLED,
+    Equations,
+    Structure,
+    coefficients,
+    intervals,
+    names,
+    numbers,
+)
 from .dynamics.system import System
 from .network import Network
 
@@ -136,7 +144,9 @@ class HybridODE:
         )
         self._seed = int(np.random.default_rng(rng).integers(2**32))
         self._experiments: list[Experiment] = []
-        self._estimate = Estimate(Unknowns(self.structure, np.array([[*initial.values()]]), {}), np.empty(0))
+        self._estimate = Estimate(
+            Unknowns(self.structure, np.array([[*initial.values()]]), {}), np.empty(0)
+        )
 
     def fit(
         self,
@@ -200,7 +210,9 @@ class HybridODE:
         self.correlation_ = pd.DataFrame(posterior.correlation, labels, labels)
         starts = unknowns.unpack(fit.parameters)[2].tolist()
         self.initial_ = [dict(zip(structure.states, row, strict=True)) for row in starts]
-        self.unidentified_ = [labels[i] for i in np.flatnonzero(posterior.undetermined | posterior.imitated)]
+        self.unidentified_ = [
+            labels[i] for i in np.flatnonzero(posterior.undetermined | posterior.imitated)
+        ]
         self.identifiability_ = report.identifiability(self._estimate)
         rmse = np.sqrt(measured.mean(fit.residuals**2))
         self.noise_ = dict(zip(measured.names, posterior.noise.tolist(), strict=True))
@@ -283,7 +295,9 @@ class HybridODE:
         for name, (value, error, _) in table.iterrows():
             lower, upper = (np.array(structure.limits(name)) - value) / error
             bounded = lower > -8 or upper < 8
-            marginals[name] = stats.truncnorm(lower, upper, value, error) if bounded else stats.norm(value, error)
+            marginals[name] = (
+                stats.truncnorm(lower, upper, value, error) if bounded else stats.norm(value, error)
+            )
         joint = Correlated(marginals, self.correlation_.loc[table.index, table.index].to_numpy())
         return joint | {COUPLED: 1.0} if structure.has_network else joint
 
@@ -308,12 +322,16 @@ class HybridODE:
         time, *columns = curves[0]
         outputs = columns[: len(columns) // 3]
         points = [
-            pd.DataFrame(e.measurements(outputs), columns=outputs).dropna(axis=1, how="all").assign(**{time: e.times})
+            pd.DataFrame(e.measurements(outputs), columns=outputs)
+            .dropna(axis=1, how="all")
+            .assign(**{time: e.times})
             for e in self._experiments
         ]
         return report.draw_panels(curves, [(time, name) for name in outputs], points, level, axes)
 
-    def plot_network(self, against: str | None = None, *, level: float = 0.95, axes: Any = None) -> "Figure":
+    def plot_network(
+        self, against: str | None = None, *, level: float = 0.95, axes: Any = None
+    ) -> "Figure":
         """Draw each of the network's terms along the fitted experiments.
 
         ``against`` is a state, an input or the time column. The default is the network's feature
@@ -325,7 +343,9 @@ class HybridODE:
         only = structure.features[0] if len(structure.features) == 1 else time
         (x,) = names("against", against or (only if only in choices else time), choices)
         terms = [*structure.learn, *(f"d{name}/dt" for name in structure.correct)]
-        return report.draw_panels(self._curves(_with_terms, level), [(x, y) for y in terms], [], level, axes)
+        return report.draw_panels(
+            self._curves(_with_terms, level), [(x, y) for y in terms], [], level, axes
+        )
 
     def _curves(self, quantities: Callable[..., Any], level: float) -> list[pd.DataFrame]:
         """Simulate the fitted experiments on a fine grid."""
@@ -334,7 +354,12 @@ class HybridODE:
         for i, (experiment, start) in enumerate(zip(self._experiments, self.initial_, strict=True)):
             end = experiment.times.max()
             after = experiment.event_times + 1e-9 * (end - experiment.t0)
-            grid = [np.linspace(experiment.t0, end, 200), experiment.times, experiment.event_times, after]
+            grid = [
+                np.linspace(experiment.t0, end, 200),
+                experiment.times,
+                experiment.event_times,
+                after,
+            ]
             times = np.unique(np.concatenate(grid).clip(max=end))
             known = {n: v for n, v in start.items() if n not in self.structure.estimate}
             fine = replace(experiment, times=times, table=pd.DataFrame(index=times), initial=known)
@@ -359,7 +384,9 @@ class HybridODE:
         ]
         return tables if is_several(data) else tables[0]
 
-    def _read(self, data: Any, time: str | None, initial: Any, events: Any) -> list[tuple[Experiment, int | None]]:
+    def _read(
+        self, data: Any, time: str | None, initial: Any, events: Any
+    ) -> list[tuple[Experiment, int | None]]:
         """Read experiments, each with the index of the fitted one that it stands for, if any."""
         if self.structure.has_network:
             self._require_fit()
@@ -391,7 +418,9 @@ class HybridODE:
         if structure.estimate:
             lines.append(self.identifiability_)
         if structure.has_network:
-            lines.append(f"The data determine {self.effective_weights_:.1f} of the network's {self.n_weights_} weights.")
+            lines.append(
+                f"The data determine {self.effective_weights_:.1f} of the network's {self.n_weights_} weights."
+            )
         posterior = self._estimate.posterior
         assert posterior is not None
         if streaky := [n for n, rho in zip(self.noise_, posterior.persistence, strict=True) if rho]:
@@ -417,7 +446,9 @@ class HybridODE:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (found := state.pop("format", None)) != FORMAT:
-            raise ValueError(f"This model was stored in format {found}, not {FORMAT}. Fit it again.")
+            raise ValueError(
+                f"This model was stored in format {found}, not {FORMAT}. Fit it again."
+            )
         self.__dict__.update(state)
 
 

@@ -38,6 +38,9 @@ class Problem:
         Known noise SD of each group; NaN where it is to be estimated.
     noise_floor
         Least SD that a group's estimated noise may take.
+    redundancy
+        Residuals to a factor for each group: how many of them, being correlated, are worth one
+        independent measurement. The network is regularised as if there were that many fewer.
     batched
         Whether a batch of residuals costs little more than one member. If not, a step tries one
         damping at a time.
@@ -53,6 +56,7 @@ class Problem:
     groups: np.ndarray | None = None
     sigma: ArrayLike = np.nan
     noise_floor: ArrayLike = 0.0
+    redundancy: Callable[[np.ndarray], np.ndarray] | None = None
     batched: bool = True
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -112,14 +116,6 @@ class Fit:
         """Posterior variance of quantities whose derivatives are ``jacobian (..., K)``."""
         spread = jacobian.reshape(-1, len(self.root)) @ self.root
         return (spread**2).sum(axis=1).reshape(jacobian.shape[:-1])
-
-    def sample(self, rng: np.random.Generator, size: int) -> np.ndarray:
-        """Draw ``(size, K)`` parameter vectors.
-
-        They describe the model *linearised* at `parameters`. Directions that the data leave free
-        are as wide as the prior, so the network itself fits badly at such a draw.
-        """
-        return self.parameters + rng.standard_normal((size, len(self.root))) @ self.root.T
 
 
 def check_size(n_residuals: int, n_parameters: int) -> None:

@@ -42,7 +42,7 @@ class _State:
         self.counts = np.bincount(self.groups, minlength=n_groups)
         self.sigma = np.broadcast_to(np.asarray(problem.sigma, float), n_groups)
 
-        self.prior = 1.0
+        self.prior, self.redundancy = 1.0, np.ones(n_groups)
         self.assume_noise(1.0)
 
         # A parameter that starts at zero has no size of its own: take the change that would
@@ -66,7 +66,7 @@ class _State:
 
     def set_noise(self, noise: np.ndarray) -> None:
         self.noise = np.where(np.isnan(self.sigma), np.maximum(noise, self.floor), self.sigma)
-        self.weighting = 1 / self.noise[self.groups]
+        self.weighting = 1 / (self.noise * np.sqrt(self.redundancy))[self.groups]
 
     def move(self, parameters: np.ndarray) -> bool:
         """Go to ``parameters``, unless the model cannot be linearised there."""
@@ -88,6 +88,10 @@ class _State:
     def decompose(self, *, hold_bounds: bool = True, hold_weights: bool = False) -> None:
         """Build the gradient and curvature of F, with each parameter in units of its own size."""
         m, p = self.m, self.parameters
+        if not self.problem.batched:
+            # Follow a parameter that started far too large, or every step would change its sign.
+            shrunk = np.clip(np.abs(p[:m]), 0.5 * self.least_scale, self.least_scale)
+            self.least_scale = np.where(p[:m] == 0, self.least_scale, shrunk)
         self.scale = np.ones(len(p))
         self.scale[:m] = np.maximum(np.abs(p[:m]), self.least_scale)
         gradient = (self.errors * self.weighting**2) @ self.jacobian
@@ -134,6 +138,9 @@ class _State:
             weights = self.parameters[self.m :]
             prior = self.curvature.gamma / max(weights @ weights, 1e-300)
             self.prior = float(np.clip(prior, self.prior / 10, self.prior * pace).clip(1e-8, 1e8))
+        if self.problem.redundancy is not None:
+            target = np.where(np.isnan(self.sigma), self.problem.redundancy(self.errors), 1)
+            self.redundancy = np.minimum(target, pace * self.redundancy)
         variance = self.by_group(self.errors**2) / np.maximum(self.counts - used, 0.5)
         self.set_noise(np.sqrt(np.minimum(variance, pace * self.noise**2)))
         return float(np.abs(np.log(np.append(self.noise**2, self.prior) / before)).max())
@@ -259,16 +266,19 @@ def levenberg_marquardt(
         if state.m:
             state.settle_mechanism()
         state.assume_noise(first_noise)
-    settled, negligible = (1e-4, 1e-7) if state.has_weights else (1e-6, 1e-11)
+    settled, negligible = (
+        (1e-4, 1e-7) if state.has_weights else (1e-6, 1e-11 if problem.batched else 1e-8)
+    )
     history: list[dict[str, float]] = []
     radius, converged = 1.0, False
     while not converged and len(history) < max_iter:
         state.decompose()
         history.append(state.record())
         moved = False
-        if state.promise() > negligible:
+        if (promise := state.promise()) > negligible:
             moved, radius = state.step(radius)
-            while not moved and radius > 1e-9:
+            # A smaller fall than this is below a solver's error, and far within a standard error.
+            while not moved and radius > 1e-9 and (promise > 1e-4 or problem.batched):
                 moved, radius = state.step(radius)
         change = state.reestimate(PACE if state.has_weights else np.inf)
         converged = (not moved or radius < 1e-9) and change < settled

@@ -94,7 +94,9 @@ class _Steps:
         span = timeline.span[segment]
         self.h = np.diff(edges) * span
         # Just inside the step, so that a switch in rhs at a row's time falls between two steps.
-        elapsed = ((edges[:-1] - segment) * span)[:, None] + self.h[:, None] * NODES.clip(1e-9, 1 - 1e-9)
+        elapsed = ((edges[:-1] - segment) * span)[:, None] + self.h[:, None] * NODES.clip(
+            1e-9, 1 - 1e-9
+        )
         self.t = (timeline.start[segment, None] + elapsed).ravel()
         self.values = {**p, **timeline.inputs_at(segment.repeat(4), elapsed.ravel())}
         self.jumps = np.flatnonzero(span == 0)
@@ -123,7 +125,9 @@ class _Steps:
     def matrix(self) -> np.ndarray:
         """Return the derivative of each step's stage equations by its stages, ``(S, 3n, 3n)``."""
         n = self.f.shape[-1]
-        scaled = self.f_y[:, 1:].transpose(0, 2, 1, 3).reshape(-1, 1, 3 * n * n) * -self.h[:, None, None]
+        scaled = (
+            self.f_y[:, 1:].transpose(0, 2, 1, 3).reshape(-1, 1, 3 * n * n) * -self.h[:, None, None]
+        )
         blocks = (scaled * np.tile(BUTCHER.repeat(n, axis=1), n)).reshape(-1, 9 * n * n)
         blocks[:, :: 3 * n + 1] += 1
         return blocks.reshape(-1, 3 * n, 3 * n)
@@ -136,7 +140,9 @@ class _Steps:
         solved = np.linalg.solve(self.matrix(), sides.reshape(count, 3 * n, n + 1))
         change = np.zeros((count, 4, n))
         change[1:, 0] = _recur(solved[:, -n:, :n], solved[:, -n:, n])[:-1]
-        change[:, 1:] = (solved[..., n:] + solved[..., :n] @ change[:, 0, :, None]).reshape(-1, 3, n)
+        change[:, 1:] = (solved[..., n:] + solved[..., :n] @ change[:, 0, :, None]).reshape(
+            -1, 3, n
+        )
         return change
 
     def errors(self, y: np.ndarray, slope: np.ndarray) -> np.ndarray:
@@ -148,7 +154,9 @@ class _Steps:
         # Stiff components decay within the step, and their error with them.
         stiff = self.h * np.abs(np.einsum("sii->si", self.f_y[:, 0])).max(axis=1) > 1
         if stiff.any():
-            damping = np.linalg.inv(np.eye(y.shape[-1]) - GAMMA * h[stiff, None] * self.f_y[stiff, 0])
+            damping = np.linalg.inv(
+                np.eye(y.shape[-1]) - GAMMA * h[stiff, None] * self.f_y[stiff, 0]
+            )
             estimate[stiff] = damping @ (damping @ estimate[stiff])
         errors = np.abs(estimate[..., 0])
         if self.sunk is not None:
@@ -168,23 +176,29 @@ def _recur(transition: np.ndarray, forcing: np.ndarray) -> np.ndarray:
     return x.reshape(forcing.shape)
 
 
-def _newton(system: System, timeline: Timeline, p: Values, path: Path, rtol: float) -> Path | None:
+def _newton(
+    system: System, timeline: Timeline, p: Values, path: Path, rtol: float, effort: int
+) -> Path | None:
     """Iterate from ``path``, splitting steps as needed. Return None on failure."""
-    most_steps = 30 * len(path.values) + 3000
+    work = effort * (len(path.values) + 200)  # steps, summed over the iterations
     start = np.abs(timeline.add[timeline.firsts])
     seed = np.where(start > 0, start, np.inf).min(axis=0)  # a small inoculum must be resolved
     steps, y, size = _Steps(timeline, path.edges, p), path.values, path.size[:, 0]
     unsigned = y[:, 3].min(axis=0) >= -1e-6 * size
     unsigned |= system.structure.mask(system.structure.positive)
     for iteration in range(1, MOST_ITERATIONS + 1):
+        if (work := work - len(y)) < 0:
+            break
         steps.linearize(system, y, size[:, None], None)
         unit = rtol * (np.abs(y[:, 3]) + FLOOR * np.clip(seed, 1e-9 * size, size))
-        defect = steps.after[:, None] + steps.h[:, None, None] * (BUTCHER @ steps.f[:, 1:]) - y[:, 1:]
-        remaining, slope = (np.abs(defect) / unit[:, None]).sum(), steps.f[:, 0]
-        if not remaining < 1e-3:
+        defect = (
+            steps.after[:, None] + steps.h[:, None, None] * (BUTCHER @ steps.f[:, 1:]) - y[:, 1:]
+        )
+        unsettled, slope = np.zeros(len(y)), steps.f[:, 0]
+        if not (np.abs(defect) / unit[:, None]).sum() < 1e-3:
             change = steps.newton(defect)
-            remaining = (np.abs(change) / unit[:, None]).max()
-            if not np.isfinite(remaining):
+            unsettled = (np.abs(change) / unit[:, None]).reshape(len(y), -1).max(axis=1)
+            if not np.isfinite(unsettled).all():
                 return None
             slope = slope + (steps.f_y[:, 0] @ change[:, 0, :, None])[..., 0]
             # Rate laws have poles and false solutions at negative amounts: approach zero gradually.
@@ -194,14 +208,16 @@ def _newton(system: System, timeline: Timeline, p: Values, path: Path, rtol: flo
             path = Path(path.edges, y)
             size = path.size[:, 0]
         # Newton's method may fail to converge because the steps are too long, so look now and then.
-        if remaining * rtol > 0.01 and iteration % 6:
+        rough = unsettled * rtol > 0.01
+        if rough.any() and iteration % 4:
             continue
         errors = (steps.errors(y, slope) / unit).max(axis=1)
-        if errors.max() <= 1 and remaining < 1:
+        if errors.max() <= 1 and unsettled.max() < 1:
             return Path(path.edges, y, errors)
+        errors[rough & (np.cumsum(rough) > 8)] = 0  # these only echo the trouble before them
         if not errors.max() <= 1:
             pieces = np.where(errors > 0.5, np.ceil(1.4 * errors**0.25).clip(2, 8), 1)
-            if not pieces.sum() < most_steps:
+            if not pieces.sum() < work:
                 return None
             path = path.on(_split(path.edges, pieces))
             steps, y = _Steps(timeline, path.edges, p), path.values
@@ -210,16 +226,20 @@ def _newton(system: System, timeline: Timeline, p: Values, path: Path, rtol: flo
 
 @np.errstate(all="ignore")
 @torch.inference_mode()
-def iterate(system: System, timeline: Timeline, p: Values, guess: Path | None, rtol: float) -> Path | None:
+def iterate(
+    system: System, timeline: Timeline, p: Values, guess: Path | None, rtol: float
+) -> Path | None:
     """Solve by Newton's method from ``guess``, or from constant states. None if it fails."""
+    effort = 25
     if guess is None:
+        effort = 200
         edges = _coarsest(timeline)
         experiment = np.searchsorted(timeline.firsts, edges[:-1], side="right") - 1
         values = timeline.add[timeline.firsts][experiment, None].repeat(4, axis=1)
         values[1:, 0] = values[:-1, 3]
         guess = Path(edges, values)
     try:
-        return _newton(system, timeline, p, guess, rtol)
+        return _newton(system, timeline, p, guess, rtol, effort)
     except np.linalg.LinAlgError:
         return None
 
@@ -229,9 +249,13 @@ def _coarsest(timeline: Timeline) -> np.ndarray:
     return _split(np.arange(len(share) + 1.0), np.ceil(share * LEAST_STEPS / 2).clip(min=1))
 
 
-def restart(system: System, timeline: Timeline, p: Values, rtol: float) -> Path:
+def restart(
+    system: System, timeline: Timeline, p: Values, rtol: float, budget: float = np.inf
+) -> Path:
     """Solve by marching, and polish the result if Newton's method can."""
-    positions, states = march(system, timeline, p, timeline.add[timeline.firsts, :, None], rtol / 30)
+    positions, states = march(
+        system, timeline, p, timeline.add[timeline.firsts, :, None], rtol / 30, budget=budget
+    )
     edges = np.union1d(positions[::3], np.arange(len(timeline.span) + 1))
     nodes = _positions(edges)
     marched = Path(edges, np.stack([np.interp(nodes, positions, y) for y in states[..., 0].T], -1))
@@ -268,7 +292,9 @@ def differentiate(
         some.linearize(system, path.values[first : first + chunk], size, steps)
         # How a step's end answers a defect in each stage's equation: (S, n, 3, n).
         last = np.eye(3 * n)[None, :, -n:]
-        answer = np.linalg.solve(some.matrix().swapaxes(1, 2), last).swapaxes(1, 2).reshape(-1, n, 3, n)
+        answer = (
+            np.linalg.solve(some.matrix().swapaxes(1, 2), last).swapaxes(1, 2).reshape(-1, n, 3, n)
+        )
         by_rates = (BUTCHER.T @ answer).reshape(-1, n, 3 * n) * some.h[:, None, None]
         forcing = np.zeros((len(some.h), n, width))
         forcing[..., k:] = by_rates @ some.f_p[:, 1:].reshape(len(some.h), 3 * n, width - k)
@@ -282,7 +308,9 @@ def differentiate(
         by_all[here], carried = found[rows[here] - first], found[-1]
 
     values = {**p, **timeline.inputs_of_rows()}
-    _, by_y, by_p = system.linearize(function, timeline.row_times, path.at(timeline.rows), values, size, steps)
+    _, by_y, by_p = system.linearize(
+        function, timeline.row_times, path.at(timeline.rows), values, size, steps
+    )
     total = by_y @ by_all
     total[..., k:] += by_p
     return total

@@ -37,7 +37,9 @@ class Experiment:
 
 def is_several(data: Any) -> bool:
     """Tell a list of tables from one table or one list of times."""
-    return isinstance(data, list | tuple) and any(isinstance(d, pd.DataFrame | Mapping) for d in data)
+    return isinstance(data, list | tuple) and any(
+        isinstance(d, pd.DataFrame | Mapping) for d in data
+    )
 
 
 def read_experiments(
@@ -47,7 +49,9 @@ def read_experiments(
     tables = list(data) if is_several(data) else [data]
     starts = _per_table("initial", initial, len(tables))
     experiments = []
-    for i, parts in enumerate(zip(tables, starts, _per_table("events", events, len(tables)), strict=True)):
+    for i, parts in enumerate(
+        zip(tables, starts, _per_table("events", events, len(tables)), strict=True)
+    ):
         try:
             experiments.append(_read(structure, time, *parts))
         except ValueError as error:
@@ -152,7 +156,9 @@ def _timed(
     return table, times
 
 
-def _columns(table: pd.DataFrame, wanted: Sequence[str], others: Iterable[str]) -> dict[str, np.ndarray]:
+def _columns(
+    table: pd.DataFrame, wanted: Sequence[str], others: Iterable[str]
+) -> dict[str, np.ndarray]:
     """Return the wanted columns that exist. A column "t" never stands in for a state "T"."""
     taken, found = {*wanted, *others}, {}
     spare = pd.DataFrame(columns=[label for label in table if label not in taken])

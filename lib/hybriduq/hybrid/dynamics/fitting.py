@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..training import Fit, adam, check_size, levenberg_marquardt
 from .experiments import Experiment
@@ -15,7 +16,8 @@ from .structure import Structure, numbers
 from .system import SimulationError
 from .timeline import lay_out
 
-ROUGH_ITERATIONS = 30  # for a fit that only supplies a start
+# Most iterations of a fit that only supplies a start, of each attempt, and then of the best one.
+ROUGH_ITERATIONS, FIRST_ITERATIONS, MORE_ITERATIONS = 25, 60, 240
 FACTORS = 10.0 ** np.array([-1, 1, -2, 2, -3, 3, -4.5, 4.5, -6, 6, -8, 8])
 
 
@@ -37,7 +39,9 @@ def fit_experiments(
     unknowns, start = _first_guess(Misfit(Unknowns(structure, initial, {}), timeline, data))
 
     def pulled(unknowns: Unknowns) -> Misfit:
-        return Misfit(unknowns, lay_out(structure, experiments, pull=True).starting_from(initial), data)
+        return Misfit(
+            unknowns, lay_out(structure, experiments, pull=True).starting_from(initial), data
+        )
 
     if structure.has_network:
         unknowns, start = _add_network(pulled(unknowns), start, noise, rng)
@@ -52,24 +56,41 @@ def fit_experiments(
         problem = misfit.problem(start, noise)
         return misfit, adam(problem, epochs=max_iter or 600, learning_rate=learning_rate)
 
+    return misfit, _best_attempt(
+        misfit, _attempts(partial(pulled, unknowns), start, noise, rng), noise, max_iter
+    )
+
+
+def _best_attempt(
+    misfit: Misfit,
+    attempts: Iterator[Callable[[], np.ndarray]],
+    noise: np.ndarray | None,
+    max_iter: int | None,
+) -> Fit:
+    """Train from one start after another, until a fit is good or several agree that none is."""
     fits: list[Fit] = []
-    failure, score = None, partial(_score, data)
-    for attempt in _attempts(partial(pulled, unknowns), start, noise, rng):
+    failure, score = None, partial(_score, misfit.data)
+    for attempt in attempts:
         try:
-            misfit.path = None
-            fits.append(_train(misfit, attempt(), noise, max_iter or 300))
+            misfit.restart()
+            fits.append(_train(misfit, attempt(), noise, max_iter or FIRST_ITERATIONS))
         except SimulationError as error:
             failure = failure or error
             continue
-        scores = sorted(map(score, fits))
-        agreed = len(fits) > 2 and scores[2] - scores[0] < 0.5
-        if max_iter or (agreed and not _is_hopeless(misfit, fits[-1])):
+        best = min(fits, key=score)
+        agreed = sum(score(fit) < score(best) + 0.5 for fit in fits) > 2
+        if max_iter or (best is fits[-1] and not _is_poor(misfit, best)):
             break
-        if score(fits[-1]) == scores[0] and not _is_poor(misfit, fits[-1]):
+        if agreed and not _is_hopeless(misfit, fits[-1]):
             break
     if not fits:
         raise SimulationError(f"The fit cannot start from these values. {failure}") from failure
-    return misfit, min(fits, key=score)
+    if best.converged or max_iter:
+        return best
+    more = levenberg_marquardt(
+        misfit.problem(best.parameters, noise), max_iter=MORE_ITERATIONS, warm=best
+    )
+    return replace(more, history=pd.concat([best.history, more.history], ignore_index=True))
 
 
 def _noise(sigma: Any, data: Data, has_network: bool) -> np.ndarray | None:
@@ -127,33 +148,36 @@ def _add_network(
         spread = _spread(data)
         weights = np.where(spread > 0, spread, spread.max() or 1.0)
         try:
-            fit = _train(pulled, start, weights, ROUGH_ITERATIONS, rough=True)
+            fit = _train(pulled, start, weights, ROUGH_ITERATIONS)
             if _idle(pulled, fit).any():
                 raise SimulationError("A parameter has no effect here.")
         except SimulationError:
             start = _search(pulled, start)
-            fit = _train(pulled, start, weights, ROUGH_ITERATIONS, rough=True)
-        # Without the network a parameter may run off to where it has no effect.
-        start = np.where(_idle(pulled, fit), start, fit.parameters)
+            fit = _train(pulled, start, weights, ROUGH_ITERATIONS)
+        # The last small gains drive parameters to odd values, to stand in for the network.
+        costs = np.array([np.sum((r / weights[data.output]) ** 2) for _, r in pulled.accepted])
+        start = pulled.accepted[(costs <= 2 * costs.min()).argmax()][0]
     _, p, initial = pulled.unknowns.unpack(start)
     pulled.timeline = pulled.timeline.starting_from(initial)
-    terms = scale_network(pulled, pulled.solve(start)[0], p)
+    terms = scale_network(pulled, pulled.solve(start)[0], p, rng)
     scales = {n: s for n, s in pulled.unknowns.scales.items() if n not in structure.learn}
     mechanistic = start[: len(start) - len(structure.learn)]
-    weights = terms.network.initial(rng, output_gain=0.01)
-    return replace(pulled.unknowns, scales=scales, terms=terms), np.append(mechanistic, weights)
+    return replace(pulled.unknowns, scales=scales, terms=terms), np.append(
+        mechanistic, 0 * terms.anchor
+    )
 
 
-def _train(
-    misfit: Misfit, start: np.ndarray, noise: np.ndarray | None, max_iter: int, rough: bool = False
-) -> Fit:
+def _train(misfit: Misfit, start: np.ndarray, noise: np.ndarray | None, max_iter: int) -> Fit:
     if not np.isfinite(misfit.solve(start)[1]).all():
         raise SimulationError("observe gave a value that is not finite.")
     return levenberg_marquardt(misfit.problem(start, noise), max_iter=max_iter)
 
 
 def _attempts(
-    pulled: Callable[[], Misfit], start: np.ndarray, noise: np.ndarray | None, rng: np.random.Generator
+    pulled: Callable[[], Misfit],
+    start: np.ndarray,
+    noise: np.ndarray | None,
+    rng: np.random.Generator,
 ) -> Iterator[Callable[[], np.ndarray]]:
     """Yield ways to find a starting vector, the cheapest first."""
     yield lambda: start
@@ -161,19 +185,21 @@ def _attempts(
     unknowns, m = misfit.unknowns, len(misfit.unknowns.names)
 
     def guided(vector: np.ndarray) -> np.ndarray:
-        misfit.path = None
-        return _train(misfit, vector, noise, ROUGH_ITERATIONS, rough=True).parameters
+        misfit.restart()
+        return _train(misfit, vector, noise, ROUGH_ITERATIONS).parameters
 
     yield lambda: guided(start)
     if unknowns.terms:
-        weights = unknowns.terms.network.initial(rng, gain=2, output_gain=0.01)
+        weights = unknowns.terms.network.initial(rng, gain=1.5, output_gain=0)
         yield lambda: guided(np.append(start[:m], weights))
     elif unknowns.scales:
         yield lambda: guided(_search(misfit, start))
         _, p, _ = unknowns.unpack(start)
         natural = start.copy()
         for i, name in enumerate(unknowns.scales, m - len(unknowns.scales)):
-            scale = natural_scales(unknowns.structure, misfit.timeline, misfit.data, p | {name: 0.0}, [name])
+            scale = natural_scales(
+                unknowns.structure, misfit.timeline, misfit.data, p | {name: 0.0}, [name]
+            )
             natural[i] = np.copysign(scale[name], start[i])
         yield lambda: guided(np.clip(natural, *unknowns.limits))
 
@@ -184,7 +210,7 @@ def _search(misfit: Misfit, start: np.ndarray) -> np.ndarray:
     moves = np.eye(len(start))[len(start) - len(unknowns.scales) :]
 
     def cost(vector: np.ndarray) -> float:
-        misfit.path = None
+        misfit.restart()
         with np.errstate(over="ignore"):
             return np.nan_to_num(np.sum(misfit.trial(vector) ** 2), nan=np.inf, posinf=np.inf)
 
@@ -213,7 +239,10 @@ def _idle(misfit: Misfit, fit: Fit) -> np.ndarray:
     unknowns, data = misfit.unknowns, misfit.data
     m = len(unknowns.names)
     values, spread = fit.parameters[:m], _spread(data)[data.output]
-    change = np.abs(misfit.linearize(fit.parameters)[1][:, :m] * values) / np.where(spread > 0, spread, np.inf)[:, None]
+    change = (
+        np.abs(misfit.linearize(fit.parameters)[1][:, :m] * values)
+        / np.where(spread > 0, spread, np.inf)[:, None]
+    )
     free = (values != unknowns.limits).all(axis=0) & np.isin(unknowns.names, list(unknowns.scales))
     return free & (change.max(axis=0) < 1e-4)
 
@@ -236,5 +265,7 @@ def _is_poor(misfit: Misfit, fit: Fit) -> bool:
     runs = data.mean(np.append(fit.residuals[1:] * fit.residuals[:-1], 0))
     systematic = runs > 0.4 * data.mean(fit.residuals**2)
     short = np.bincount(data.output) < 20
-    patterned = (share > 0.1) & (data.persistence(fit.residuals) > 0) | (share > 0.3) & short & systematic
+    patterned = (share > 0.1) & (data.persistence(fit.residuals) > 0) | (
+        share > 0.3
+    ) & short & systematic
     return _is_hopeless(misfit, fit) or bool(patterned.any())

@@ -62,8 +62,9 @@ def march(
     initial: np.ndarray,
     rtol: float,
     wanted: set[float] | None = None,
+    budget: float = np.inf,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the ``wanted`` positions (by default all steps) and the states there.
+    """Return the ``wanted`` positions (by default all steps) and the states there, within ``budget`` steps.
 
     ``initial`` is ``(n_experiments, n_states, n_members)``. The absolute tolerance of a state that
     starts at zero is a guess; if the state proves far smaller, the solve is repeated.
@@ -74,6 +75,8 @@ def march(
     for _ in range(3):
         positions, states, peak = [], [], start.copy()
         for position, y in _steps(system, timeline, p, initial, size, rtol):
+            if (budget := budget - 1) < 0:
+                raise SimulationError("The solution needs too many steps.")
             np.maximum(peak, np.abs(y), out=peak)
             if wanted is None or position in wanted:
                 positions.append(position)
@@ -151,7 +154,9 @@ def _steps(
                 warnings.filterwarnings("ignore", "lsoda")  # its failure is reported below
                 solver.step()
             y, count = solver.y.reshape(members, n).T, count + 1
-            stalled = solver.status == "failed" or (count % 50 == 0 and (np.abs(y) > HUGE * size).any())
+            stalled = solver.status == "failed" or (
+                count % 50 == 0 and (np.abs(y) > HUGE * size).any()
+            )
             if count % WINDOW == 0:
                 # Going by elapsed time lets a solve that spans many decades start slowly.
                 stalled |= (solver.t - mark) / WINDOW <= solver.t / MOST_STEPS
@@ -162,12 +167,19 @@ def _steps(
                 # Many members' kinks slow a batch down, but not to a standstill.
                 crawling = solver.status != "failed" and solver.step_size > 1e-9 * solver.t
                 raise error if crawling else SimulationError(*error.args)
-            reached = len(ends) if solver.status == "finished" else np.searchsorted(ends, solver.t, "right")
+            reached = (
+                len(ends)
+                if solver.status == "finished"
+                else np.searchsorted(ends, solver.t, "right")
+            )
             if reached > passed:
                 between = solver.dense_output()(ends[passed:reached]).T.reshape(-1, members, n)
                 yield from ((first + i + 1.0, row.T) for i, row in enumerate(between, passed))
                 passed = reached
-            if passed < len(ends) and (left := (ends[passed] - solver.t) / spans[passed]) < 1 - 1e-11:
+            if (
+                passed < len(ends)
+                and (left := (ends[passed] - solver.t) / spans[passed]) < 1 - 1e-11
+            ):
                 yield first + passed + min(1 - left, 1 - 1e-11), y
 
 
@@ -206,7 +218,8 @@ def differentiable(
     """
     starts = dict(zip(timeline.firsts.tolist(), initial[..., None], strict=True))
     y, states, first = initial[0, :, None], [], 0
-    atol = torch.from_numpy(1e-7 * size)
+    durations = timeline.durations()
+    atol = torch.from_numpy(1e-5 * size)
 
     def rates(elapsed: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         inputs = timeline.inputs_at(first, float(elapsed.detach()))
@@ -219,7 +232,11 @@ def differentiable(
             states.append(y[None])
             continue
         times = torch.from_numpy(np.append(0, np.cumsum(timeline.span[first:stop])))
-        options = {"max_num_steps": 500, "first_step": timeline.span[first], "step_t": times[-1:]}
+        options = {
+            "max_num_steps": 500,
+            "first_step": min(times[-1], durations[first] / 8),
+            "step_t": times[-1:],
+        }
         try:
             states.append(odeint(rates, y, times, rtol=1e-5, atol=atol, options=options)[1:])
         except AssertionError as error:

@@ -16,6 +16,7 @@ from .system import STEP, SimulationError, System, stacked
 from .terms import Terms, namespace
 from .timeline import Timeline
 
+FEWEST = 40  # independent measurements that a column is always worth
 LOOSE = 1e-3  # the solver's tolerance while the model is far off
 
 
@@ -46,6 +47,15 @@ class Data:
         products = np.append(residuals[1:] * residuals[:-1] * linked, 0)
         rho = self.mean(products) / np.maximum(self.mean(residuals**2), 1e-300)
         return np.where(rho > 3 / np.sqrt(np.bincount(self.output)), rho, 0.0)
+
+    def redundancy(self, residuals: np.ndarray) -> np.ndarray:
+        """Return how many of each output's residuals are worth one independent measurement.
+
+        A long record's misfit is mostly the model's own error, which drifts. Counting each row as
+        fresh evidence would let the network learn that drift by heart.
+        """
+        rho = self.persistence(residuals)
+        return np.minimum((1 + rho) / (1 - rho), np.bincount(self.output) / FEWEST).clip(min=1)
 
 
 def gather(structure: Structure, experiments: Sequence[Experiment]) -> Data:
@@ -90,7 +100,9 @@ class Unknowns:
     @property
     def starts(self) -> list[int]:
         """The states whose initial values are estimated."""
-        return [i for i, name in enumerate(self.structure.initial) if name in self.structure.estimate]
+        return [
+            i for i, name in enumerate(self.structure.initial) if name in self.structure.estimate
+        ]
 
     @property
     def names(self) -> list[str]:
@@ -102,7 +114,9 @@ class Unknowns:
     def labels(self) -> list[str]:
         """`names`, with the experiment's index where there are several."""
         count = len(self.starts) * len(self.initial) * (len(self.initial) > 1)
-        return [f"{n}[{i // len(self.starts)}]" if i < count else n for i, n in enumerate(self.names)]
+        return [
+            f"{n}[{i // len(self.starts)}]" if i < count else n for i, n in enumerate(self.names)
+        ]
 
     @property
     def limits(self) -> np.ndarray:
@@ -118,7 +132,8 @@ class Unknowns:
         if starts:
             initial[:, starts] = vector[:first].reshape(-1, len(starts))
         p = self.structure.parameters | dict(zip(self.scales, vector[first:m], strict=True))
-        return System(self.structure, self.terms, vector[m:]), p, initial
+        weights = None if self.terms is None else vector[m:] + xp.asarray(self.terms.anchor)
+        return System(self.structure, self.terms, weights), p, initial
 
     def steps(self, p: Mapping[str, float]) -> dict[str, float]:
         """Return each estimated parameter's step for finite differences."""
@@ -131,19 +146,25 @@ class Unknowns:
 class Misfit:
     """Residuals, model minus measurement. Each solve starts from the last accepted solution."""
 
-    def __init__(
-        self, unknowns: Unknowns, timeline: Timeline, data: Data, path: Path | None = None
-    ) -> None:
-        self.unknowns, self.timeline, self.data, self.path = unknowns, timeline, data, path
+    def __init__(self, unknowns: Unknowns, timeline: Timeline, data: Data) -> None:
+        self.unknowns, self.timeline, self.data = unknowns, timeline, data
+        self.path: Path | None = None
         self._solved: dict[bytes, tuple[Path, np.ndarray]] = {}
         self._linearized: tuple[bytes, np.ndarray, np.ndarray] | None = None
+        self.accepted: list[tuple[np.ndarray, np.ndarray]] = []  # vectors and their residuals
         self._failures, self.rtol = 0, LOOSE
+
+    def restart(self) -> None:
+        """Forget the last solution, before a solve far from it."""
+        self.path, self.rtol = None, LOOSE
 
     def problem(self, start: np.ndarray, sigma: np.ndarray | None) -> Problem:
         """Describe the fit. ``sigma`` has each output's noise or NaN; None leaves it unweighted."""
         lower, upper = self.unknowns.limits
         # Residuals below the solver's error mean nothing, and would give a column all the weight.
-        floor = (1e-5 if self.unknowns.terms else 1e-9) * np.sqrt(self.data.mean(self.data.values**2))
+        floor = (1e-5 if self.unknowns.terms else 1e-9) * np.sqrt(
+            self.data.mean(self.data.values**2)
+        )
         return Problem(
             start=start,
             residuals=lambda vectors: np.array([self.trial(vector) for vector in vectors]),
@@ -155,13 +176,16 @@ class Misfit:
             groups=None if sigma is None else self.data.output,
             sigma=np.nan if sigma is None else sigma,
             noise_floor=floor.max() if sigma is None else floor,
+            redundancy=self.data.redundancy if self.unknowns.terms else None,
             batched=False,
         )
 
     def _residuals(self, system: System, p: dict[str, Any], y: Any) -> Any:
         xp, data, timeline = namespace(y), self.data, self.timeline
         inputs = {name: xp.asarray(u) for name, u in timeline.inputs_of_rows().items()}
-        outputs = stacked(system.observed, data.names)(xp.asarray(timeline.row_times), y, p | inputs)
+        outputs = stacked(system.observed, data.names)(
+            xp.asarray(timeline.row_times), y, p | inputs
+        )
         return outputs[data.output, data.row] - xp.asarray(data.values)
 
     def solve(self, vector: np.ndarray, *, insist: bool = True) -> tuple[Path, np.ndarray]:
@@ -171,9 +195,13 @@ class Misfit:
             timeline = self.timeline.starting_from(initial)
             path = collocation.iterate(system, timeline, p, self.path, self.rtol)
             self._failures = 0 if path else self._failures + 1
-            if not (path or insist or self._failures % 3 == 0):
-                raise SimulationError("The trial is too far from the last solution.")
-            path = path or collocation.restart(system, timeline, p, self.rtol)
+            if path is None:
+                # A shorter trial is cheaper than marching, which starts afresh at every corner.
+                legs = timeline.corner.sum()
+                if not insist and self._failures % (3 if legs < 200 else 8):
+                    raise SimulationError("The trial is too far from the last solution.")
+                budget = np.inf if insist else 1000 * len(timeline.firsts) + 15 * legs
+                path = collocation.restart(system, timeline, p, self.rtol, budget)
             self._solved = dict(list(self._solved.items())[-2:])
             self._solved[key] = path, self._residuals(system, p, path.at(timeline.rows))
         return self._solved[key]
@@ -199,6 +227,7 @@ class Misfit:
             outputs, system, self.timeline, p, path, unknowns.steps(p), unknowns.starts
         )[data.row, data.output]
         self.path = path.coarser(self.timeline)
+        self.accepted.append((vector, residuals))
         # The solver need only be accurate beside the residuals of the best-fitted output.
         misfit = np.sqrt(data.mean(residuals**2) / data.mean(data.values**2).clip(1e-300)).min()
         self.rtol = float(np.clip(0.01 * misfit, collocation.RTOL, self.rtol))
@@ -209,8 +238,8 @@ class Misfit:
     def differentiable(self, vector: torch.Tensor) -> torch.Tensor:
         """Return the residuals with their gradient, through torchdiffeq."""
         system, p, initial = self.unknowns.unpack(vector)
-        first = self.path is None or not self._solved
-        if self.path is None or first:
+        first = self.path is None
+        if self.path is None:
             self.path = self.solve(vector.detach().numpy())[0]
         size = self.path.size
         try:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import signal, special
 
-from ..curvature import Curvature
 from ..training import Fit
 from .misfit import Misfit
 
-RANK = 2e-5  # singular value of the normalised sensitivities below which a direction is undetermined
+RANK = (
+    2e-5  # singular value of the normalised sensitivities below which a direction is undetermined
+)
 INVOLVED = 0.02  # share of an undetermined direction from which a parameter counts as part of it
 
 
@@ -59,7 +60,9 @@ class Posterior:
 
     def draws(self, members: np.ndarray, seed: int) -> np.ndarray:
         """Return the members' deviations from the fitted vector. A member's never changes."""
-        normal = np.random.default_rng(seed).standard_normal((members.max() + 1, self.root.shape[1]))
+        normal = np.random.default_rng(seed).standard_normal(
+            (members.max() + 1, self.root.shape[1])
+        )
         return (normal @ self.root.T)[members]
 
     def given(self, deviations: np.ndarray, entries: list[int], values: np.ndarray) -> np.ndarray:
@@ -78,11 +81,14 @@ def laplace(misfit: Misfit, fit: Fit) -> Posterior:
     data, unknowns = misfit.data, misfit.unknowns
     m, count = len(unknowns.names), len(fit.parameters)
     assumed = np.broadcast_to(fit.noise, len(data.names))
-    unit = np.nan_to_num(assumed, nan=1.0)[data.output]
+    redundancy = data.redundancy(fit.residuals) if count > m else 1.0
+    unit = (np.nan_to_num(assumed, nan=1.0) * np.sqrt(redundancy))[data.output]
     whitened = misfit.linearize(fit.parameters)[1] / unit[:, None]
 
     sizes = np.abs(fit.parameters[:m])
-    own = dict(zip(unknowns.structure.states, misfit.solve(fit.parameters)[0].size[:, 0], strict=True))
+    own = dict(
+        zip(unknowns.structure.states, misfit.solve(fit.parameters)[0].size[:, 0], strict=True)
+    )
     reach = np.maximum(sizes, [{**own, **unknowns.scales}[name] for name in unknowns.names])
     sizes = np.where(sizes > 0, sizes, reach)
     norms = np.linalg.norm(whitened[:, :m], axis=0)
@@ -100,11 +106,22 @@ def laplace(misfit: Misfit, fit: Fit) -> Posterior:
     basis = np.zeros((count, rank + count - m))
     basis[:m, :rank] = (rows[:rank] / singular[:rank, None]).T / norms[:, None]
     basis[m:, rank:] = np.eye(count - m)
-    root = basis
+    root, imitated = basis, np.zeros(m, bool)
     if count > m:
-        root = basis @ Curvature(whitened @ basis, rank, 2 * fit.alpha).root()
-    from_prior = 2 * fit.alpha * ((root[m:] @ root[:m].T) ** 2).sum(axis=0)
-    imitated = from_prior > 0.5 * (root[:m] ** 2).sum(axis=1)
+        mechanistic, by_weights = whitened @ basis[:, :rank], whitened[:, m:]
+        mimicry = mechanistic.T @ by_weights
+        spread, from_prior = _weight_posterior(
+            by_weights - mechanistic @ mimicry,
+            fit.residuals / unit,
+            fit.parameters[m:],
+            2 * fit.alpha,
+        )
+        compensation = -basis[:m, :rank] @ mimicry
+        root = basis.copy()
+        root[:m, rank:], root[m:, rank:] = compensation @ spread, spread
+        imitated = ((compensation @ from_prior) ** 2).sum(axis=1) > 0.5 * (root[:m] ** 2).sum(
+            axis=1
+        )
 
     influence = whitened @ root
     noise = assumed if len(fit.noise) > 1 else _column_noise(misfit, fit, influence)
@@ -121,6 +138,31 @@ def laplace(misfit: Misfit, fit: Fit) -> Posterior:
     if np.isnan(noise).any():
         root = root * np.nan
     return Posterior(root, loose, undetermined, imitated & ~undetermined, noise, persistence)
+
+
+def _weight_posterior(
+    jacobian: np.ndarray, residuals: np.ndarray, weights: np.ndarray, prior: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return roots of the weights' covariance and of the part of it that the prior leaves.
+
+    The best prior alone would give a network that found no signal no uncertainty either, although
+    the data only say that its output is small. So the linearised posterior is averaged over the
+    prior's SD, taken as uniform, by the evidence.
+    """
+    values, vectors = np.linalg.eigh(jacobian.T @ jacobian)
+    values = values.clip(min=0)
+    pull = values * (weights @ vectors) - residuals @ jacobian @ vectors
+    sd = prior**-0.5 * np.geomspace(1 / 3, max(3, prior**0.5), 80)[:, None]
+    variances = 1 / (values + sd**-2)
+    evidence = (pull**2 * variances - np.log1p(values * sd**2)).sum(axis=1, keepdims=True) / 2
+    shares = special.softmax(evidence + np.log(sd))
+    shifts = pull * (variances - 1 / (values + prior))
+    covariance = np.diag((shares * variances).sum(axis=0)) + (shares * shifts).T @ shifts
+    size = np.sqrt(np.diag(covariance))
+    root = size[:, None] * np.linalg.cholesky(
+        covariance / size / size[:, None] + 1e-12 * np.eye(len(size))
+    )
+    return vectors @ root, vectors * np.sqrt((shares * variances**2 / sd**2).sum(axis=0))
 
 
 def _column_noise(misfit: Misfit, fit: Fit, influence: np.ndarray) -> np.ndarray:

@@ -66,7 +66,13 @@ class Estimate:
             assert self.posterior is not None
             starts, k = unknowns.starts, len(unknowns.starts)
             slopes = collocation.differentiate(
-                stacked(function, tuple(values)), system, timeline, p, path, unknowns.steps(p), starts
+                stacked(function, tuple(values)),
+                system,
+                timeline,
+                p,
+                path,
+                unknowns.steps(p),
+                starts,
             )
             total = slopes[..., :k] @ by_vector[starts]
             total[..., k * len(unknowns.initial) :] += slopes[..., k:]
@@ -90,7 +96,9 @@ class Response:
         self.estimate, self.timeline = estimate, lay_out(structure, [experiment])
         initial, self.by_vector = estimate.start(experiment, index)
         p = estimate.unknowns.unpack(estimate.vector)[1]
-        self.defaults = {name: float(value) for name, value in p.items() if name not in structure.learn}
+        self.defaults = {
+            name: float(value) for name, value in p.items() if name not in structure.learn
+        }
         self.defaults |= dict(zip(structure.states, initial.tolist(), strict=True))
         self.optional = (*structure.inputs, *([NETWORK, COUPLED] if structure.has_network else []))
 
@@ -100,7 +108,9 @@ class Response:
         every = self.defaults | dict.fromkeys(self.optional)
         named = {n: v for n, v in every.items() if n.isidentifier() and not keyword.iskeyword(n)}
         others = [kind("others", kind.VAR_KEYWORD)] * (len(named) < len(every))
-        return inspect.Signature([kind(n, kind.KEYWORD_ONLY, default=v) for n, v in named.items()] + others)
+        return inspect.Signature(
+            [kind(n, kind.KEYWORD_ONLY, default=v) for n, v in named.items()] + others
+        )
 
     def __repr__(self) -> str:
         return f"Response({', '.join(self.defaults)}) at {len(self.timeline.rows)} times"
@@ -112,7 +122,9 @@ class Response:
         arrays = {n: np.asarray(v, float).ravel() for n, v in given.items() if v is not None}
         lengths = {name: len(values) for name, values in arrays.items() if len(values) != 1}
         if len(set(lengths.values())) > 1 or 0 in lengths.values():
-            raise ValueError(f"Give each input one value, or one per run. Their lengths are {lengths}.")
+            raise ValueError(
+                f"Give each input one value, or one per run. Their lengths are {lengths}."
+            )
         if bad := [name for name, values in arrays.items() if not np.isfinite(values).all()]:
             raise ValueError(f"The inputs {bad} hold values that are not finite.")
         count = max(lengths.values(), default=1)
@@ -161,7 +173,9 @@ class Response:
         if NETWORK in given:
             members = given[NETWORK].astype(int)
             if (members != given[NETWORK]).any() or not 0 <= members.min() <= members.max() < 1e5:
-                raise ValueError("network takes the index of a draw: use model.network_posterior().")
+                raise ValueError(
+                    "network takes the index of a draw: use model.network_posterior()."
+                )
             deviations = posterior.draws(members, estimate.seed)
         labels = estimate.unknowns.labels
         if entries := [i for i, label in enumerate(labels) if label in given]:

@@ -58,7 +58,9 @@ def identifiability(estimate: Estimate) -> str:
         if (names := list(table.index[table["remark"] == remark]))
     ]
     if np.isnan(posterior.noise).any():
-        found.append("No measurement is left over to judge the noise: give sigma for standard errors.")
+        found.append(
+            "No measurement is left over to judge the noise: give sigma for standard errors."
+        )
     if table.empty:
         return "No mechanistic quantity was estimated."
     return " ".join(found) or "The data determine every estimated quantity."
@@ -67,7 +69,9 @@ def identifiability(estimate: Estimate) -> str:
 def as_html(lines: Sequence[str], tables: Sequence[pd.DataFrame]) -> str:
     """Return paragraphs and tables for Jupyter, with users' names escaped."""
     paragraphs = [f"<p>{escape(line)}</p>" for line in lines]
-    shown = [table.to_html(float_format="{:.4g}".format, border=0) for table in tables if len(table)]
+    shown = [
+        table.to_html(float_format="{:.4g}".format, border=0) for table in tables if len(table)
+    ]
     return "".join([paragraphs[0], *shown, *paragraphs[1:]])
 
 
@@ -100,7 +104,13 @@ def draw_panels(
             ax.plot(curve[x], curve[y], color=color)
             if points and y in points[i]:
                 dots = color if len(curves) > 1 else plots.COLORS["data"]
-                ax.plot(points[i][x], points[i][y], "o", color=dots, ms=3 if len(points[i]) < 200 else 0.8)
+                ax.plot(
+                    points[i][x],
+                    points[i][y],
+                    "o",
+                    color=dots,
+                    ms=3 if len(points[i]) < 200 else 0.8,
+                )
         ax.set(xlabel=plots.plain(x), ylabel=plots.plain(y))
 
     key = plots.GREY if len(curves) > 1 else plots.PALETTE[0]
@@ -108,6 +118,8 @@ def draw_panels(
     if points:
         ax.plot([], [], "o", color=plots.COLORS["data"], ms=3, label="data")
     ax.plot([], [], color=key, label="model" + ", one colour per experiment" * (len(curves) > 1))
-    ax.fill_between([], [], color=key, alpha=0.25, linewidth=0, label=f"{100 * level:g}% band, without noise")
+    ax.fill_between(
+        [], [], color=key, alpha=0.25, linewidth=0, label=f"{100 * level:g}% band, without noise"
+    )
     ax.figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return ax.figure

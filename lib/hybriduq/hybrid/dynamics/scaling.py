@@ -32,7 +32,9 @@ def natural_scales(
     quantity by its range. The equations are probed at a few states of the data's magnitude.
     """
     initial = timeline.add[timeline.firsts]
-    seen = [np.append(data.values[data.of(n)], initial[:, i]) for i, n in enumerate(structure.states)]
+    seen = [
+        np.append(data.values[data.of(n)], initial[:, i]) for i, n in enumerate(structure.states)
+    ]
     size = magnitudes(np.array([np.abs(values).max() for values in seen]))
     ranges = np.array([np.ptp(values) or s for values, s in zip(seen, size, strict=True)])
     observed = tuple(name for name in data.names if name not in structure.initial)
@@ -63,7 +65,9 @@ def _swings(values: np.ndarray) -> int:
     return max(int(np.count_nonzero(np.diff(sides))), 1)
 
 
-def scale_network(misfit: Misfit, path: Path, p: Mapping[str, float]) -> Terms:
+def scale_network(
+    misfit: Misfit, path: Path, p: Mapping[str, float], rng: np.random.Generator
+) -> Terms:
     """Scale a network to the data, and to the solution ``path`` of the model without it.
 
     ``p`` holds the parameters, and a constant value for each learned term.
@@ -89,8 +93,11 @@ def scale_network(misfit: Misfit, path: Path, p: Mapping[str, float]) -> Terms:
     speed = np.maximum(speed, ranges / (timeline.durations().max() or 1.0))
 
     low, high = np.array([[seen[name].min(), seen[name].max()] for name in structure.features]).T
-    fallback = [size[states.index(n)] if n in states else abs(seen[n][0]) or 1 for n in structure.features]
-    width = np.where(high - low > 1e-9 * np.abs(high), (high - low) / (2 * SPREAD), fallback)
+    fallback = [
+        size[states.index(n)] if n in states else abs(seen[n][0]) or 1 for n in structure.features
+    ]
+    varied = high - low > 1e-9 * np.abs(high)
+    width = np.where(varied, (high - low) / (2 * SPREAD), fallback)
 
     learned = {}
     for name, natural in natural_scales(structure, timeline, data, p, structure.learn).items():
@@ -100,15 +107,30 @@ def scale_network(misfit: Misfit, path: Path, p: Mapping[str, float]) -> Terms:
     directions, closure = _directions(structure, speed)
     gated = structure.mask(structure.positive) & directions.any(axis=1)
     network = Network(len(width), structure.hidden, len(learned) + directions.shape[1])
+    anchor = network.initial(rng, output_gain=0)
+    # The data say nothing of a feature that never varied, so it gets no say.
+    network.layers(anchor)[0][0][~varied] = 0
     gates = (GATE * size * gated)[:, None]
-    return Terms(network, structure.features, (low + high) / 2, width, learned, directions, closure, gates)
+    return Terms(
+        network,
+        structure.features,
+        (low + high) / 2,
+        width,
+        learned,
+        directions,
+        closure,
+        gates,
+        anchor,
+    )
 
 
 def _visible_change(misfit: Misfit, path: Path, p: Mapping[str, float], state: int) -> float:
     """Return the change of an unmeasured state that moves an observed quantity by its range."""
     system, data, timeline = System(misfit.unknowns.structure), misfit.data, misfit.timeline
     outputs, values = stacked(system.observed, data.names), {**p, **timeline.inputs_of_rows()}
-    by_y = system.linearize(outputs, timeline.row_times, path.at(timeline.rows), values, path.size)[1]
+    by_y = system.linearize(outputs, timeline.row_times, path.at(timeline.rows), values, path.size)[
+        1
+    ]
     ranges = np.array([np.ptp(data.values[data.of(name)]) or np.inf for name in data.names])
     slope = np.max(np.abs(by_y[..., state]).mean(axis=0) / ranges)
     return 1 / slope if slope > 0 else 0.0
@@ -124,7 +146,9 @@ def _directions(structure: Structure, speed: np.ndarray) -> tuple[np.ndarray, np
         directions = reactions / (np.abs(reactions) / speed[:, None]).max(axis=0)
     elif len(totals):
         scaled = totals @ plain
-        directions = plain @ null_space(scaled / np.abs(scaled).max(axis=1, keepdims=True).clip(1e-300))
+        directions = plain @ null_space(
+            scaled / np.abs(scaled).max(axis=1, keepdims=True).clip(1e-300)
+        )
     else:
         directions = plain
     if not structure.closed:

@@ -12,9 +12,13 @@ Equations = Callable[[Any, dict[str, Any], dict[str, Any]], Mapping[str, Any]]
 NETWORK, COUPLED = "network", "network_follows"
 
 
-def names(argument: str, given: Iterable[str] | None, known: Iterable[str] | None) -> tuple[str, ...]:
+def names(
+    argument: str, given: Iterable[str] | None, known: Iterable[str] | None
+) -> tuple[str, ...]:
     """Return names without repeats, having checked them against the ``known`` ones."""
-    found = (given,) if isinstance(given, str) else tuple(dict.fromkeys(() if given is None else given))
+    found = (
+        (given,) if isinstance(given, str) else tuple(dict.fromkeys(() if given is None else given))
+    )
     if known is not None and (unknown := [name for name in found if name not in known]):
         raise ValueError(f"{argument} names {unknown}, but can only name {list(known)}.")
     return found
@@ -112,7 +116,9 @@ class Structure:
             raise ValueError("The stoichiometry says which states are corrected. Drop correct.")
         if len(self.totals):
             rank = np.linalg.matrix_rank(self.totals[:, corrected])
-            if rank == corrected.sum() or (self.closed and rank < np.linalg.matrix_rank(self.totals)):
+            if rank == corrected.sum() or (
+                self.closed and rank < np.linalg.matrix_rank(self.totals)
+            ):
                 raise ValueError(
                     f"The network cannot change {list(self.correct)} and keep the totals in "
                     "conserve. Add the states that it may exchange with to correct."

@@ -76,7 +76,9 @@ class System:
         structure, y = self.structure, self.physical(y)
         z, p = self._network(t, y, p, nudge)
         found = _call("rhs", structure, t, y, p)
-        if missing := [n for n in structure.initial if n not in found and n not in structure.correct]:
+        if missing := [
+            n for n in structure.initial if n not in found and n not in structure.correct
+        ]:
             raise ValueError(
                 f"rhs returned derivatives of {list(found)}, but none of {missing}. Return 0 for a "
                 "state that does not change."

@@ -38,6 +38,10 @@ class Terms:
         their imbalance. None unless the system is closed.
     gates
         ``(n_states, 1)``: the level at which a positive state runs out; zero for other states.
+    anchor
+        ``(K,)``: the centre of the prior on the weights. Its hidden layers are random and its last
+        is zero. Shrinking towards it turns the network off but keeps it able to respond, so that
+        its uncertainty still has a shape; at all-zero weights it would have none.
     """
 
     network: Network
@@ -48,6 +52,7 @@ class Terms:
     directions: np.ndarray
     closure: np.ndarray | None
     gates: np.ndarray
+    anchor: np.ndarray
 
     def inputs(self, values: Mapping[str, Any], like: Any) -> Any:
         """Return the scaled features, ``(n_points, n_features)``."""

@@ -96,7 +96,9 @@ class Timeline:
         return np.repeat(np.add.reduceat(self.span, self.firsts), counts)
 
 
-def lay_out(structure: Structure, experiments: Sequence[Experiment], *, pull: bool = False) -> Timeline:
+def lay_out(
+    structure: Structure, experiments: Sequence[Experiment], *, pull: bool = False
+) -> Timeline:
     """Chain the experiments. A row is read before the events at its time.
 
     With ``pull``, measured states jump most of the way to their measurements now and then. A model
@@ -153,11 +155,15 @@ def _segments(
     if structure.on_event is None:
         add[kind == 2] = event_columns(states)
     order = np.argsort(start, kind="stable")
-    start, span, kind, keep, add, events = (a[order] for a in (start, span, kind, keep, add, events))
+    start, span, kind, keep, add, events = (
+        a[order] for a in (start, span, kind, keep, add, events)
+    )
 
     inputs, slopes = _sample(structure, experiment, start)
     expected = inputs[:-1] + slopes[:-1] * span[:-1, None]
-    smooth = np.isclose(inputs[1:], expected, 1e-12, 0) & np.isclose(slopes[1:], slopes[:-1], 1e-12, 0)
+    smooth = np.isclose(inputs[1:], expected, 1e-12, 0) & np.isclose(
+        slopes[1:], slopes[:-1], 1e-12, 0
+    )
     corner = np.append(True, ~smooth.all(axis=1) | (span[1:] == 0) | (span[:-1] == 0))
     arrivals = np.append(0, np.flatnonzero(kind == 3))
     return Timeline(
