@@ -19,9 +19,37 @@ def test_a_one_sided_limit_is_met_at_the_worst_quantile():
         specification={"reserve": (0, None)},
         minimize="cost",
     )
-    assert best.point["size"] == pytest.approx(10 + 2 * stats.norm.ppf(0.95), abs=0.05)
+    assert best.point["size"] == pytest.approx(10 + 2 * stats.norm.ppf(0.95), abs=0.02)
     assert best.objective == pytest.approx(3 * best.point["size"] + 9.5, abs=0.02)
     assert best.probability == pytest.approx(0.95, abs=0.003)
+    assert (best.worst_case["load"].mean(), best.worst_case["load"].std()) == (10, 2)
+
+
+def test_the_worst_case_may_be_interior_and_move_with_the_point():
+    def resonant(load, frequency, size):
+        return {"reserve": size - load - 4 * np.exp(-(((frequency - size / 20) / 0.3) ** 2))}
+
+    best = hq.robust_optimum(
+        resonant,
+        {"load": stats.norm(10, 1), "frequency": (0, 1)},
+        {"size": (5, 18)},
+        specification={"reserve": (0, None)},
+        minimize="size",
+    )
+    assert best.point["size"] == pytest.approx(14 + stats.norm.ppf(0.95), abs=0.03)
+    assert best.worst_case["frequency"] == pytest.approx(best.point["size"] / 20, abs=0.03)
+
+
+def test_correlated_inputs_stay_correlated():
+    loads = hq.Correlated({"a": stats.norm(), "b": stats.norm()}, {("a", "b"): 0.8})
+    best = hq.robust_optimum(
+        lambda a, b, size: {"reserve": size - a - b},
+        loads,
+        {"size": (0, 10)},
+        specification={"reserve": (0, None)},
+        minimize="size",
+    )
+    assert stats.norm(0, 3.6**0.5).cdf(best.point["size"]) == pytest.approx(0.95, abs=0.005)
 
 
 @pytest.mark.parametrize("vectorized", [True, False])
@@ -47,7 +75,6 @@ def test_several_limits_hold_together():
         specification={"x": (-1, 1), "curve": (None, 1)},
         maximize="rate",
         probability=0.9,
-        max_runs=2000,
     )
     inside = stats.norm.cdf(1 / best.point["rate"])
     assert (2 * inside - 1) * inside == pytest.approx(0.9, abs=0.01)
@@ -74,5 +101,5 @@ PROBLEM = {
     ],
 )
 def test_bad_problems_are_refused(change, message):
-    with pytest.raises((ValueError, hq.FailedRunsError), match=message):
+    with pytest.raises(ValueError, match=message):
         hq.robust_optimum(plant, {"load": stats.norm(10, 1.2)}, **PROBLEM | change)

@@ -123,12 +123,8 @@ class Caller:
             return Outcome(rows, error=kept, reason=f"raised {type(error).__name__}: {error}")
         if returned is None:
             return Outcome(rows, reason="returned None")
-        return Outcome(rows, as_outputs(returned), reduced_over_runs=reduced)
-
-
-def as_outputs(returned: Any) -> Outputs:
-    """Return what a model returned as arrays of real numbers, by name."""
-    return {name: _as_array(name, value) for name, value in _by_name(returned).items()}
+        outputs = {name: _as_array(name, value) for name, value in _by_name(returned).items()}
+        return Outcome(rows, outputs, reduced_over_runs=reduced)
 
 
 def _by_name(returned: Any) -> dict[Any, Any]:
@@ -192,6 +188,14 @@ class Layout:
     def sizes(self) -> list[int]:
         """The number of columns of each output."""
         return [math.prod(shape) for shape in self.shapes.values()]
+
+    def unflatten(self, y: np.ndarray) -> Outputs:
+        """Return rows (n, m) as an array (n, ...) for each output."""
+        blocks = np.split(y, np.cumsum(self.sizes)[:-1], axis=1)
+        return {
+            name: block.reshape(len(y), *shape)
+            for (name, shape), block in zip(self.shapes.items(), blocks, strict=True)
+        }
 
     def flatten(self, outputs: Outputs, n: int, vectorized: bool) -> np.ndarray:
         """Return the outputs of ``n`` runs as ``(n, m)``, or raise if they do not fit."""

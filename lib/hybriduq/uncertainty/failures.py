@@ -89,10 +89,6 @@ def report(
     error.inputs, error.outputs = dict(zip(names, good.T, strict=True)), None
     if layout and len(good):
         y = np.concatenate([ledger.y[ledger.done] for ledger in ledgers if ledger.y.size])
-        blocks = np.split(y, np.cumsum(layout.sizes)[:-1], axis=1)
-        outputs = {
-            name: block.reshape(len(y), *shape)
-            for (name, shape), block in zip(layout.shapes.items(), blocks, strict=True)
-        }
+        outputs = layout.unflatten(y)
         error.outputs = outputs.get(None, outputs)
     return error

@@ -1,17 +1,24 @@
 """The best operating point that meets a specification under every distribution in a p-box."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, special
+from scipy.stats import qmc
 
-from hybriduq.uncertainty.analysis import analyze
-from hybriduq.uncertainty.calls import as_outputs, check_signature
-from hybriduq.uncertainty.result import Result
+from hybriduq.uncertainty.calls import Layout
+from hybriduq.uncertainty.runs import Runner
+from hybriduq.uncertainty.space import Space
 
 Limits = tuple[float | None, float | None]
+#: A point of a unit cube: the decisions u, or the epistemic parameters θ.
+Unit = tuple[float, ...]
+
+#: The most worst cases that are gathered before the search gives up.
+ROUNDS = 12
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,9 @@ class Optimum:
     objective
         The mean of the quantity that was minimised or maximised.
     probability
-        That of meeting the whole specification, under the worst distribution in the p-boxes.
+        The share of the sample that meets the whole specification, in the worst case.
+    worst_case
+        That case: a distribution for each p-box and a number for each interval.
     n_runs
         The model runs of the whole search.
     """
@@ -33,6 +42,7 @@ class Optimum:
     point: dict[str, float]
     objective: float
     probability: float
+    worst_case: dict[str, Any]
     n_runs: int
 
 
@@ -45,12 +55,15 @@ def robust_optimum(
     minimize: str | None = None,
     maximize: str | None = None,
     probability: float = 0.95,
+    n_samples: int = 2048,
+    rng: int | np.random.Generator | None = 0,
     **options: Any,
 ) -> Optimum:
     """Optimise a mean, subject to min over θ of P(specification is met | θ) ≥ ``probability``.
 
-    Each trial point is one ``analyze`` of the margin, the distance to the nearest limit. COBYQA
-    keeps its worst lower quantile above zero. The search is local, from the centre of the ranges.
+    The margin is the distance to the nearest limit. COBYQA keeps its lower quantile above zero for
+    a few θ; the box is then searched for a worse θ at that point, until there is none. Both
+    searches are local, and together take some hundred samples: give a slow model a surrogate.
 
     Parameters
     ----------
@@ -64,74 +77,145 @@ def robust_optimum(
         ``(lower, upper)`` limits by output, with None for no limit. All must hold together, and at
         every element of an output that is a curve.
     minimize, maximize
-        The name of an output or of a decision. Give one of the two.
+        The name of a scalar output or of a decision. Give one of the two.
+    n_samples, rng
+        The size (rounded up to a power of two) and seed of the one Sobol' sample that is used
+        throughout.
     **options
-        For ``analyze``, but for ``store``.
+        ``vectorized``, ``n_jobs``, ``store``, ``model_id`` and ``progress``, as in ``analyze``.
 
     Raises
     ------
     ValueError
-        If no point that was tried meets the specification. The message gives the closest.
+        If no point is found that meets the specification. The message gives the closest.
     """
-    goal = minimize or maximize
+    goal, sign = minimize or maximize, 1 if minimize else -1
     if goal is None or (minimize and maximize):
         raise ValueError("Name the objective with either minimize= or maximize=.")
-    _check_problem(inputs, decisions, specification, probability, options)
-    check_signature(model, [*inputs, *decisions])
+    _check_problem(inputs, decisions, specification, probability, n_samples)
+    space = Space(inputs | dict.fromkeys(decisions, 0.0))  # type: ignore[operator]
     low, high = np.array(list(decisions.values()), dtype=float).T
-    trials: dict[tuple[float, ...], tuple[float, float, Result]] = {}
+    generator = np.random.default_rng(rng)
+    cube = _sobol(space.d + space.k, n_samples if space.d else 1, generator)
+    z, mixed = special.ndtri(cube[:, : space.d].clip(1e-12)), cube[:, space.d :]
+    interior = _sobol(space.k, 8, generator)
+    starts = {*map(tuple, _sobol(space.k, 64, generator).round()), *map(tuple, interior)}
 
-    def point(u: Any) -> dict[str, float]:
-        return dict(zip(decisions, (low + np.clip(u, 0, 1) * (high - low)).tolist(), strict=True))
+    def point(u: Unit) -> dict[str, float]:
+        return dict(zip(decisions, (low + np.array(u) * (high - low)).tolist(), strict=True))
 
-    def judged(**values: Any) -> dict[str, Any]:
-        outputs = values | as_outputs(model(**values))
-        if unknown := [name for name in (*specification, goal) if name not in outputs]:
-            raise KeyError(f"the model must return a dict with the output {unknown[0]!r}")
-        runs = np.shape(next(iter(values.values())))
-        margins = [
-            np.reshape(sign * (outputs[name] - limit) / (abs(limit) or 1), (*runs, -1))
+    def run(u: Unit, theta: np.ndarray) -> dict[str, np.ndarray]:
+        x = space.physical(z, theta)
+        x[:, [space.names.index(name) for name in decisions]] = list(point(u).values())
+        y = runner(x)
+        outputs = Layout(runner.shapes).unflatten(y)
+        if unknown := {*specification, *({goal} - {*decisions})} - {*outputs}:
+            raise ValueError(f"The model must return a dict with the output {unknown.pop()!r}.")
+        return {name: values.reshape(len(x), -1) for name, values in outputs.items()}
+
+    @functools.cache
+    def objective(u: Unit) -> float:
+        if goal in decisions:
+            return point(u)[goal]
+        if (values := run(u, mixed)[goal]).shape[1] > 1:
+            raise ValueError(f"The objective {goal!r} must be one number for each run.")
+        return float(values.mean())
+
+    @functools.cache
+    def margin(u: Unit, theta: Unit) -> tuple[float, float]:
+        """Return the margin's lower quantile, and the share of the sample within the limits."""
+        outputs = run(u, np.array(theta))
+        gaps = [
+            side * (outputs[name] - limit) / (abs(limit) or 1)
             for name, limits in specification.items()
-            for sign, limit in zip((1, -1), limits, strict=True)
+            for side, limit in zip((1, -1), limits, strict=True)
             if limit is not None and np.isfinite(limit)
         ]
-        margin = np.concatenate(margins, axis=-1).min(axis=-1)
-        return {"objective": np.reshape(outputs[goal], runs), "margin": margin}
-
-    def trial(u: Any) -> tuple[float, float, Result]:
-        """Return the cost and the worst margin at the point ``u`` of the unit cube."""
-        if (key := tuple(u)) not in trials:
-            result = analyze(judged, inputs | point(u), **options)  # type: ignore[operator]
-            cost = float(result["objective"].mean) * (1 if minimize else -1)
-            trials[key] = cost, float(result["margin"].interval(2 * probability - 1)[0]), result
-        return trials[key]
-
-    # These are COBYQA's own first points, so scaling by their spread costs no analysis.
-    centre, steps = np.full(len(low), 0.5), 0.25 * np.eye(len(low))
-    first = np.array([trial(u)[:2] for u in (centre, *(centre + steps), *(centre - steps))])
-    cost_scale, margin_scale = np.where(np.ptp(first, axis=0) > 0, np.ptp(first, axis=0), 1)
-    optimize.minimize(
-        lambda u: trial(u)[0] / cost_scale,
-        centre,
-        method="COBYQA",
-        bounds=[(0, 1)] * len(low),
-        # The search closes in on the limit from both sides; a hair's clearance ends it inside.
-        constraints=optimize.NonlinearConstraint(
-            lambda u: trial(u)[1] / margin_scale, 1e-4, np.inf
-        ),
-        options={"initial_tr_radius": 0.25, "final_tr_radius": 1e-3, "maxfev": 40 * len(low)},
-    )
-    best = min(trials, key=lambda u: (max(-trials[u][1], 0), trials[u][0]))
-    _, margin, result = trials[best]
-    reached = 1 - float(result["margin"].probability_outside(lower=0)[1])
-    if margin < 0:
-        raise ValueError(
-            f"No point was found that meets the specification with probability {probability:g}. The"
-            f" closest, {point(best)}, reaches {reached:.3f}. Widen the decisions' ranges, narrow"
-            " the inputs or relax the specification."
+        least = np.hstack(gaps).min(axis=1)
+        return float(np.quantile(least, 1 - probability, method="lower")), float(
+            np.mean(least >= 0)
         )
-    n_runs = sum(analysis.n_runs for *_, analysis in trials.values())
-    return Optimum(point(best), float(result["objective"].mean), reached, n_runs)
+
+    def worst_case(u: Unit) -> Unit:
+        start = min([*sorted(starts), *cases], key=lambda theta: margin(u, theta))
+        return _search(lambda theta: margin(u, theta)[0], start, final_radius=0.02)
+
+    with Runner(model, space.names, design=space.describe(), **options) as runner:
+        best = (0.5,) * len(decisions)
+        cases: list[Unit] = []
+        worst = worst_case(best)
+        while worst not in cases and len(cases) < ROUNDS:
+            cases.append(worst)
+            best = _search(
+                lambda u: sign * objective(u),
+                best,
+                final_radius=1e-3,
+                slack=lambda u: [margin(u, theta)[0] for theta in cases],
+            )
+            worst = worst_case(best)
+            if margin(best, worst)[0] >= 0:
+                break
+        gap, reached = margin(best, worst)
+        if gap < 0:
+            raise ValueError(
+                f"No point was found that meets the specification with probability {probability:g}."
+                f" The closest, {point(best)}, reaches {reached:.3f}. Widen the decisions' ranges,"
+                " narrow the inputs or relax the specification."
+            )
+        return Optimum(point(best), objective(best), reached, _fixed(space, worst), runner.n_runs)
+
+
+def _search(
+    cost: Callable[[Unit], float],
+    start: Unit,
+    final_radius: float,
+    slack: Callable[[Unit], list[float]] = lambda _: [1.0],
+) -> Unit:
+    """Return the cheapest point tried in the unit cube with no negative slack, or the nearest."""
+    if not start:
+        return start
+    tried: dict[Unit, np.ndarray] = {}
+
+    def values(u: Any) -> np.ndarray:
+        u = tuple(np.clip(u, 0, 1).tolist())
+        return tried.setdefault(u, np.array([cost(u), *slack(u)]))
+
+    # From the centre these are COBYQA's own first points, so the scales cost no further run.
+    steps = 0.25 * np.eye(len(start))
+    spread = np.ptp([values(u) for u in (start, *(start + steps), *(start - steps))], axis=0)
+    scale = np.where(spread > 0, spread, 1)
+    optimize.minimize(
+        lambda u: values(u)[0] / scale[0],
+        start,
+        method="COBYQA",
+        bounds=[(0, 1)] * len(start),
+        # The search closes in on a limit from both sides; a hair's clearance ends it inside.
+        constraints=optimize.NonlinearConstraint(lambda u: values(u)[1:] / scale[1:], 2e-4, np.inf),
+        options={
+            "initial_tr_radius": 0.25,
+            "final_tr_radius": final_radius,
+            "maxfev": 60 * len(start),
+        },
+    )
+    return min(tried, key=lambda u: (max(-tried[u][1:].min(), 0), tried[u][0]))
+
+
+def _sobol(d: int, n: int, rng: np.random.Generator) -> np.ndarray:
+    return qmc.Sobol(d, rng=rng).random_base2(int(np.ceil(np.log2(n))))
+
+
+def _fixed(space: Space, theta: Unit) -> dict[str, Any]:
+    """Return the inputs that have intervals, with those fixed at ``theta``."""
+    fixed = {}
+    for i, variable in enumerate(space.variables):
+        if variable.intervals:
+            own = np.array(theta)[space.owner == i]
+            fixed[variable.name] = (
+                variable.distribution(own)
+                if variable.random
+                else float(variable.values(np.zeros(()), own))
+            )
+    return fixed
 
 
 def _check_problem(
@@ -139,10 +223,14 @@ def _check_problem(
     decisions: Mapping[str, tuple[float, float]],
     specification: Mapping[str, Limits],
     probability: float,
-    options: Mapping[str, Any],
+    n_samples: int,
 ) -> None:
     if not 0.5 < probability < 1:
         raise ValueError(f"probability must lie between 0.5 and 1, not {probability!r}.")
+    if (1 - probability) * n_samples < 10:
+        raise ValueError(
+            f"probability={probability:g} needs n_samples of {10 / (1 - probability):.0f} or more."
+        )
     if not decisions or not specification:
         raise ValueError("Give at least one decision and one specification.")
     for name, span in decisions.items():
@@ -156,5 +244,3 @@ def _check_problem(
             raise ValueError(
                 f"{name!r} needs limits (lower, upper) or None for one, not {limits!r}."
             )
-    if options.get("store") is not None or options.get("method") == "pem":
-        raise ValueError("robust_optimum takes no store, and needs quantiles, which PEM lacks.")

@@ -35,7 +35,7 @@ CALL_RUNS, CALL_VALUES = 16_384, 4_000_000
 PIECES = 16
 #: The most calls spent on finding which runs of a batch raise.
 SEARCH_CALLS = 2_000
-#: The most output values of earlier requests that are kept for a later FailedRunsError.
+#: The most values of earlier requests that are kept for a later FailedRunsError.
 KEPT_VALUES = 10_000_000
 #: Seconds before the progress bar appears.
 PATIENCE = 3.0
@@ -149,7 +149,7 @@ class Runner:
         self.n_runs += len(x)
         if len(x) > 1:  # a resumed call counts the checks where the first call made them
             self.n_runs, self.overhead = self.n_runs + self.overhead, 0
-        if self.n_runs * ledger.y.shape[1] > KEPT_VALUES:
+        if self.n_runs * (ledger.y.shape[1] + len(self.names)) > KEPT_VALUES:
             return ledger.y
         self._ledgers.append(ledger)
         return ledger.y.copy()
