@@ -1,7 +1,7 @@
 """Differential equations with unknown parameters, unknown terms, or both."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from itertools import compress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from .dynamics.misfit import Unknowns
 from .dynamics.posterior import laplace
 from .dynamics.prediction import Estimate, Response
 from .dynamics.structure import (
+    CORRECTIONS,
     COUPLED,
     Equations,
     Structure,
@@ -22,6 +23,7 @@ from .dynamics.structure import (
     intervals,
     names,
     numbers,
+    views,
 )
 from .dynamics.system import System
 from .network import Network
@@ -53,7 +55,8 @@ class HybridODE:
         States to whose derivatives the network adds, and entries of ``p`` that it supplies.
     hidden, features
         The network's layer widths, and what it sees: states, inputs, parameters or ``"t"``. By
-        default it sees the states and inputs.
+        default it sees the states and inputs. ``{"mu": ["S"], "correct": ["X"]}`` gives a learned
+        term, or the corrections, a network with features of its own.
     positive, bounds
         States, learned terms and parameters that cannot go negative; and ``(lower, upper)`` for
         estimated quantities, with None for no bound.
@@ -100,7 +103,7 @@ class HybridODE:
         correct: Sequence[str] = (),
         learn: Sequence[str] = (),
         hidden: Sequence[int] = (8, 8),
-        features: Sequence[str] | None = None,
+        features: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
         positive: Sequence[str] = (),
         bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
         conserve: Any = None,
@@ -119,6 +122,7 @@ class HybridODE:
         totals = coefficients("conserve", conserve, states)
         reactions = coefficients("stoichiometry", stoichiometry, states)
         involved = np.vstack([totals, reactions]).any(axis=0)
+        correct = names("correct", correct, states) or tuple(compress(states, involved))
         self.structure = Structure(
             rhs=rhs,
             observe=observe,
@@ -128,12 +132,14 @@ class HybridODE:
             estimate=names("estimate", estimate, [*fixed, *states]),
             inputs=inputs,
             interpolate=names("interpolate", interpolate, inputs),
-            correct=names("correct", correct, states)
-            or tuple(name for name, used in zip(states, involved, strict=True) if used),
+            correct=correct,
             learn=learn,
-            features=(*states, *inputs)
-            if features is None
-            else names("features", features, [*states, *inputs, *fixed, "t"]),
+            views=views(
+                features,
+                [*learn, *[CORRECTIONS] * bool(correct)],
+                [*states, *inputs],
+                [*states, *inputs, *fixed, "t"],
+            ),
             positive=names("positive", positive, [*states, *learn, *fixed]),
             bounds=intervals(bounds or {}, [*fixed, *states]),
             totals=totals,
@@ -250,7 +256,7 @@ class HybridODE:
         """
         if noise and level is None:
             raise ValueError("noise=True widens the bands. Ask for them too, as in level=0.95.")
-        return self._tabulate(data, time, initial, events, lambda s: s.observed, level, noise)
+        return self._tabulate(data, time, initial, events, System.observed, level, noise)
 
     def learned(
         self,
@@ -261,8 +267,8 @@ class HybridODE:
         events: Any = None,
         level: float | None = None,
     ) -> Any:
-        """Like `predict`, but add the network's terms: learned ones, and corrections as ``dA/dt``."""
-        return self._tabulate(data, time, initial, events, _with_terms, level, False)
+        """Like `predict`, with the inputs, the learned terms, and corrections such as ``dA/dt``."""
+        return self._tabulate(data, time, initial, events, System.explained, level, False)
 
     def response(
         self, data: Any, time: str | None = None, *, initial: Any = None, events: Any = None
@@ -318,53 +324,23 @@ class HybridODE:
 
     def plot(self, *, level: float = 0.95, axes: Any = None) -> "Figure":
         """Draw the fit with its bands and the data, one panel per state and observed quantity."""
-        curves = self._curves(lambda system: system.observed, level)
-        time, *columns = curves[0]
-        outputs = columns[: len(columns) // 3]
-        points = [
-            pd.DataFrame(e.measurements(outputs), columns=outputs)
-            .dropna(axis=1, how="all")
-            .assign(**{time: e.times})
-            for e in self._experiments
-        ]
-        return report.draw_panels(curves, [(time, name) for name in outputs], points, level, axes)
+        from .dynamics.figures import draw_fit
+
+        self._require_fit(level=level)
+        return draw_fit(self._estimate, self._experiments, level, axes)
 
     def plot_network(
         self, against: str | None = None, *, level: float = 0.95, axes: Any = None
     ) -> "Figure":
         """Draw each of the network's terms along the fitted experiments.
 
-        ``against`` is a state, an input or the time column. The default is the network's feature
-        if it has only one, and otherwise the time.
+        ``against`` is a state, an input or the time column. The default is a term's feature if it
+        has only one, and otherwise the time.
         """
-        self._require_fit(network=True)
-        structure, time = self.structure, self._experiments[0].time
-        choices = [time, *structure.states, *structure.inputs]
-        only = structure.features[0] if len(structure.features) == 1 else time
-        (x,) = names("against", against or (only if only in choices else time), choices)
-        terms = [*structure.learn, *(f"d{name}/dt" for name in structure.correct)]
-        return report.draw_panels(
-            self._curves(_with_terms, level), [(x, y) for y in terms], [], level, axes
-        )
+        from .dynamics.figures import draw_terms
 
-    def _curves(self, quantities: Callable[..., Any], level: float) -> list[pd.DataFrame]:
-        """Simulate the fitted experiments on a fine grid."""
-        self._require_fit(level=level)
-        curves = []
-        for i, (experiment, start) in enumerate(zip(self._experiments, self.initial_, strict=True)):
-            end = experiment.times.max()
-            after = experiment.event_times + 1e-9 * (end - experiment.t0)
-            grid = [
-                np.linspace(experiment.t0, end, 200),
-                experiment.times,
-                experiment.event_times,
-                after,
-            ]
-            times = np.unique(np.concatenate(grid).clip(max=end))
-            known = {n: v for n, v in start.items() if n not in self.structure.estimate}
-            fine = replace(experiment, times=times, table=pd.DataFrame(index=times), initial=known)
-            curves.append(self._estimate.trajectory(fine, i, quantities, level, {}))
-        return curves
+        self._require_fit(network=True, level=level)
+        return draw_terms(self._estimate, self._experiments, against, level, axes)
 
     def _tabulate(
         self,
@@ -407,39 +383,11 @@ class HybridODE:
         if not 0 < level < 1:
             raise ValueError(f"level={level!r}: give a probability, such as 0.95.")
 
-    def _describe(self) -> tuple[list[str], list[pd.DataFrame]]:
-        structure, count = self.structure, len(self._experiments)
-        lines = [f"HybridODE of {', '.join(structure.states)}"]
-        for verb, chosen in (("corrects", structure.correct), ("supplies", structure.learn)):
-            lines[0] += f"; the network {verb} {', '.join(chosen)}" * bool(chosen)
-        if not count:
-            return [f"{lines[0]}. Not fitted."], []
-        lines[0] += f". Fitted to {count} experiment{'s' * (count > 1)}."
-        if structure.estimate:
-            lines.append(self.identifiability_)
-        if structure.has_network:
-            lines.append(
-                f"The data determine {self.effective_weights_:.1f} of the network's {self.n_weights_} weights."
-            )
-        posterior = self._estimate.posterior
-        assert posterior is not None
-        if streaky := [n for n, rho in zip(self.noise_, posterior.persistence, strict=True) if rho]:
-            lines.append(
-                f"The residuals of {', '.join(streaky)} run in streaks, so the model misses "
-                "something. Standard errors and bands are widened for it."
-            )
-        if not self.converged_:
-            lines.append("The fit stopped at its iteration limit: raise max_iter.")
-        columns = pd.DataFrame({"RMSE": self.rmse_, "noise SD": self.noise_}).rename_axis("column")
-        return lines, [self.summary(), columns]
-
     def __repr__(self) -> str:
-        lines, tables = self._describe()
-        shown = [table.to_string(float_format="{:.4g}".format) for table in tables if len(table)]
-        return "\n".join([lines[0], *shown, *lines[1:]])
+        return report.as_text(*report.describe(self, self._estimate))
 
     def _repr_html_(self) -> str:
-        return report.as_html(*self._describe())
+        return report.as_html(*report.describe(self, self._estimate))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"format": FORMAT, **self.__dict__}
@@ -450,11 +398,3 @@ class HybridODE:
                 f"This model was stored in format {found}, not {FORMAT}. Fit it again."
             )
         self.__dict__.update(state)
-
-
-def _with_terms(system: System) -> Callable[..., dict[str, Any]]:
-    def quantities(t: Any, y: Any, p: Any, nudge: Any = 0.0) -> dict[str, Any]:
-        inputs = {name: p[name] for name in system.structure.inputs}
-        return system.observed(t, y, p, nudge) | inputs | system.learned(t, y, p, nudge)
-
-    return quantities

@@ -286,7 +286,7 @@ def levenberg_marquardt(
             radius = max(radius, 1e-3)  # the new noise and prior have moved the optimum
         if state.has_weights and len(history) > PATIENCE:
             recent = [row["log_evidence"] for row in history[-PATIENCE:]]
-            converged |= bool(np.ptp(recent) < tol * max(len(state.errors), 100))
+            converged |= bool(np.ptp(recent) < tol * max(state.counts @ state.redundancy**0.5, 100))
     return state.finish(history, bool(converged))
 
 

@@ -1,6 +1,6 @@
 """From a user's rough starting values to a fit: first guesses, training, and second attempts."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -44,7 +44,7 @@ def fit_experiments(
         )
 
     if structure.has_network:
-        unknowns, start = _add_network(pulled(unknowns), start, noise, rng)
+        unknowns, start = _add_network(pulled(unknowns), start, rng)
     elif len(data.values) < len(start):
         raise ValueError(
             f"{len(data.values)} measured values cannot determine the {len(start)} unknowns "
@@ -139,7 +139,7 @@ def _first_guess(misfit: Misfit) -> tuple[Unknowns, np.ndarray]:
 
 
 def _add_network(
-    pulled: Misfit, start: np.ndarray, noise: np.ndarray | None, rng: np.random.Generator
+    pulled: Misfit, start: np.ndarray, rng: np.random.Generator
 ) -> tuple[Unknowns, np.ndarray]:
     """Fit the model without its network, and scale the network to that solution."""
     structure, data = pulled.unknowns.structure, pulled.data
@@ -190,7 +190,9 @@ def _attempts(
 
     yield lambda: guided(start)
     if unknowns.terms:
-        weights = unknowns.terms.network.initial(rng, gain=1.5, output_gain=0)
+        weights = 1.5 * unknowns.terms.network.initial(
+            rng, np.ones(len(unknowns.terms.width), bool)
+        )
         yield lambda: guided(np.append(start[:m], weights))
     elif unknowns.scales:
         yield lambda: guided(_search(misfit, start))

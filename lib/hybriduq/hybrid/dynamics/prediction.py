@@ -4,6 +4,7 @@ import inspect
 import keyword
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,16 +51,16 @@ class Estimate:
         self,
         experiment: Experiment,
         index: int | None,
-        quantities: Callable[[System], Callable[..., dict[str, Any]]],
+        quantities: Callable[..., dict[str, Any]],
         level: float | None,
         noise: dict[str, float],
     ) -> pd.DataFrame:
-        """Tabulate ``quantities(system)(t, y, p)`` at the rows, with linearised bands at ``level``."""
+        """Tabulate a method of `System` at the rows, with linearised bands at ``level``."""
         unknowns, structure = self.unknowns, self.unknowns.structure
         system, p, _ = unknowns.unpack(self.vector)
         initial, by_vector = self.start(experiment, index)
         timeline = lay_out(structure, [experiment]).starting_from(initial[None])
-        path, function = collocation.solve(system, timeline, p), quantities(system)
+        path, function = collocation.solve(system, timeline, p), partial(quantities, system)
         values = function(experiment.times, path.at(timeline.rows), p | timeline.inputs_of_rows())
         columns = {experiment.time: experiment.times, **values}
         if level is not None:

@@ -1,8 +1,9 @@
-"""A fit in words, tables and figures."""
+"""A fit in words and tables."""
 
 from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING, Any
+from itertools import compress
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import pandas as pd
 from .prediction import Estimate
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from ..ode import HybridODE
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -66,60 +67,40 @@ def identifiability(estimate: Estimate) -> str:
     return " ".join(found) or "The data determine every estimated quantity."
 
 
+def describe(model: "HybridODE", estimate: Estimate) -> tuple[list[str], list[pd.DataFrame]]:
+    """Return a model's summary: a heading and remarks, and the tables that go between them."""
+    structure, count = model.structure, len(estimate.unknowns.initial)
+    heading = f"HybridODE of {_listed(structure.states)}"
+    for verb, chosen in (("corrects", structure.correct), ("supplies", structure.learn)):
+        if chosen:
+            heading += f"; the network {verb} {_listed(chosen)}"
+    if estimate.posterior is None:
+        return [f"{heading}. Not fitted."], []
+    lines = [f"{heading}. Fitted to {count} experiment{'s' * (count > 1)}."]
+    if structure.estimate:
+        lines.append(model.identifiability_)
+    if structure.has_network:
+        used = f"{model.effective_weights_:.0f} of the network's {model.n_weights_}"
+        lines.append(f"The data determine about {used} weights.")
+    if streaky := list(compress(model.noise_, estimate.posterior.persistence)):
+        lines.append(
+            f"The residuals of {_listed(streaky)} run in streaks, so the model misses "
+            "something. Standard errors and bands are widened for it."
+        )
+    if not model.converged_:
+        lines.append("The fit stopped at its iteration limit: raise max_iter.")
+    columns = pd.DataFrame({"RMSE": model.rmse_, "noise SD": model.noise_}).rename_axis("column")
+    return lines, [table for table in (parameter_table(estimate), columns) if len(table)]
+
+
+def as_text(lines: Sequence[str], tables: Sequence[pd.DataFrame]) -> str:
+    """Return the summary for a terminal."""
+    shown = [table.to_string(float_format="{:.4g}".format) for table in tables]
+    return "\n".join([lines[0], *shown, *lines[1:]])
+
+
 def as_html(lines: Sequence[str], tables: Sequence[pd.DataFrame]) -> str:
     """Return paragraphs and tables for Jupyter, with users' names escaped."""
     paragraphs = [f"<p>{escape(line)}</p>" for line in lines]
-    shown = [
-        table.to_html(float_format="{:.4g}".format, border=0) for table in tables if len(table)
-    ]
+    shown = [table.to_html(float_format="{:.4g}".format, border=0) for table in tables]
     return "".join([paragraphs[0], *shown, *paragraphs[1:]])
-
-
-def draw_panels(
-    curves: Sequence[pd.DataFrame],
-    panels: Sequence[tuple[str, str]],
-    points: Sequence[pd.DataFrame],
-    level: float,
-    axes: Any,
-) -> "Figure":
-    """Draw each panel's (x, y) columns of each experiment's curve, with its band and any points."""
-    import matplotlib.pyplot as plt
-
-    from ... import plots
-
-    if axes is None:
-        across = min(len(panels), 3 if len(panels) != 4 else 2)
-        down = -(-len(panels) // across)
-        size = (plots.PAGE if across > 1 else plots.COLUMN * 1.4, 2.2 * down + 0.3)
-        figure = plt.figure(figsize=size, layout="constrained")
-        axes = [figure.add_subplot(down, across, i + 1) for i in range(len(panels))]
-    axes = np.ravel(axes)
-    if len(axes) != len(panels):
-        raise ValueError(f"Give one axes for each of {[y for _, y in panels]}, not {len(axes)}.")
-    for ax, (x, y) in zip(axes, panels, strict=True):
-        for i, curve in enumerate(curves):
-            color = plots.PALETTE[i % len(plots.PALETTE)]
-            band = curve[f"{y}_lower"], curve[f"{y}_upper"]
-            ax.fill_between(curve[x], *band, color=color, alpha=0.25, linewidth=0)
-            ax.plot(curve[x], curve[y], color=color)
-            if points and y in points[i]:
-                dots = color if len(curves) > 1 else plots.COLORS["data"]
-                ax.plot(
-                    points[i][x],
-                    points[i][y],
-                    "o",
-                    color=dots,
-                    ms=3 if len(points[i]) < 200 else 0.8,
-                )
-        ax.set(xlabel=plots.plain(x), ylabel=plots.plain(y))
-
-    key = plots.GREY if len(curves) > 1 else plots.PALETTE[0]
-    ax = axes[0]
-    if points:
-        ax.plot([], [], "o", color=plots.COLORS["data"], ms=3, label="data")
-    ax.plot([], [], color=key, label="model" + ", one colour per experiment" * (len(curves) > 1))
-    ax.fill_between(
-        [], [], color=key, alpha=0.25, linewidth=0, label=f"{100 * level:g}% band, without noise"
-    )
-    ax.figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    return ax.figure

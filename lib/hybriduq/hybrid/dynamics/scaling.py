@@ -1,6 +1,7 @@
 """Magnitudes read from the data and the equations, so that a model works in any units."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 from scipy.linalg import null_space
@@ -9,9 +10,9 @@ from ..network import Network
 from .collocation import Path
 from .marching import magnitudes
 from .misfit import Data, Misfit
-from .structure import Structure
+from .structure import CORRECTIONS, Structure
 from .system import System, stacked
-from .terms import GATE, Terms, transfers
+from .terms import GATE, Branches, Terms, transfers
 from .timeline import Timeline
 
 LADDER = np.geomspace(1e-30, 1e30, 121)
@@ -106,10 +107,8 @@ def scale_network(
         learned[name] = start, max(abs(start), 0.5 * natural), positive
     directions, closure = _directions(structure, speed)
     gated = structure.mask(structure.positive) & directions.any(axis=1)
-    network = Network(len(width), structure.hidden, len(learned) + directions.shape[1])
-    anchor = network.initial(rng, output_gain=0)
-    # The data say nothing of a feature that never varied, so it gets no say.
-    network.layers(anchor)[0][0][~varied] = 0
+    network = _branches(structure, directions.shape[1])
+    anchor = network.initial(rng, varied)
     gates = (GATE * size * gated)[:, None]
     return Terms(
         network,
@@ -121,6 +120,21 @@ def scale_network(
         closure,
         gates,
         anchor,
+    )
+
+
+def _branches(structure: Structure, n_rates: int) -> Branches:
+    """Give the terms a network each, except that neighbours with the same features share one."""
+    views = [structure.views[name] for name in structure.learn]
+    views += [structure.views.get(CORRECTIONS, ())] * n_rates
+    return Branches(
+        tuple(
+            (
+                Network(len(view), structure.hidden, len(list(same))),
+                [*map(structure.features.index, view)],
+            )
+            for view, same in groupby(views)
+        )
     )
 
 

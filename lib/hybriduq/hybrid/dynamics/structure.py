@@ -10,6 +10,8 @@ Equations = Callable[[Any, dict[str, Any], dict[str, Any]], Mapping[str, Any]]
 
 #: The response's inputs beside parameters and initial values.
 NETWORK, COUPLED = "network", "network_follows"
+#: The key of ``features`` for what the corrections see.
+CORRECTIONS = "correct"
 
 
 def names(
@@ -57,7 +59,11 @@ def coefficients(argument: str, given: Any, states: Sequence[str]) -> np.ndarray
 
 @dataclass(frozen=True, kw_only=True)
 class Structure:
-    """`HybridODE`'s arguments in checked form. ``totals`` and ``reactions`` have a row for each."""
+    """`HybridODE`'s arguments in checked form.
+
+    ``views`` holds the features of each learned term, and of the corrections. ``totals`` and
+    ``reactions`` have a row for each total or reaction.
+    """
 
     rhs: Equations
     observe: Equations | None
@@ -69,7 +75,7 @@ class Structure:
     interpolate: tuple[str, ...]
     correct: tuple[str, ...]
     learn: tuple[str, ...]
-    features: tuple[str, ...]
+    views: dict[str, tuple[str, ...]]
     positive: tuple[str, ...]
     bounds: dict[str, tuple[float, float]]
     totals: np.ndarray
@@ -92,7 +98,7 @@ class Structure:
             )
         if self.has_network and (taken := {NETWORK, COUPLED}.intersection(every)):
             raise ValueError(f"The name {taken.pop()!r} is reserved for the response. Rename it.")
-        if self.has_network and not self.features:
+        if not all(self.views.values()):
             raise ValueError("features is empty, but the network needs something to see.")
         if self.t0 != "first" and (isinstance(self.t0, str) or not np.isfinite(self.t0)):
             raise ValueError(f"t0={self.t0!r}: give a number, or 'first' for each table's start.")
@@ -136,6 +142,11 @@ class Structure:
         return tuple(self.initial)
 
     @property
+    def features(self) -> tuple[str, ...]:
+        """Everything that some term of the network sees."""
+        return tuple(dict.fromkeys(name for view in self.views.values() for name in view))
+
+    @property
     def has_network(self) -> bool:
         """Whether anything is learned."""
         return bool(self.correct or self.learn)
@@ -148,6 +159,17 @@ class Structure:
         """Return the bounds of an estimated quantity."""
         lower, upper = self.bounds.get(name, (-np.inf, np.inf))
         return max(lower, 0.0) if name in self.positive else lower, upper
+
+
+def views(
+    features: Any, terms: Sequence[str], default: Sequence[str], known: Sequence[str]
+) -> dict[str, tuple[str, ...]]:
+    """Return each term's features, from one list for all or a mapping of some terms to theirs."""
+    if not isinstance(features, Mapping):
+        shared = tuple(default) if features is None else names("features", features, known)
+        return dict.fromkeys(terms, shared)
+    names("features", features, terms)
+    return {term: names("features", features.get(term, default), known) for term in terms}
 
 
 def intervals(bounds: Mapping[str, Any], known: Iterable[str]) -> dict[str, tuple[float, float]]:

@@ -38,12 +38,12 @@ class System:
     deviations: np.ndarray | None = None
 
     @cached_property
-    def _layers(self) -> tuple[list[Any], list[Any] | None]:
+    def _bound(self) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
         assert self.terms is not None
-        split, weights = self.terms.network.layers, torch.as_tensor(self.weights)
+        bind, weights = self.terms.network.bind, torch.as_tensor(self.weights)
         if self.deviations is None:
-            return split(weights), None
-        return split(weights), split(weights + TANGENT * torch.as_tensor(self.deviations))
+            return bind(weights), None
+        return bind(weights), bind(weights + TANGENT * torch.as_tensor(self.deviations))
 
     @cached_property
     def positive(self) -> np.ndarray | None:
@@ -68,7 +68,7 @@ class System:
         """Return the network's outputs plus ``nudge``, and ``p`` with the learned terms."""
         if self.terms is None:
             return None, p
-        z = self.terms.outputs(self.features(t, y, p), *self._layers) + nudge
+        z = self.terms.outputs(self.features(t, y, p), *self._bound) + nudge
         return z, {**p, **self.terms.values(z)}
 
     def _parts(self, t: Any, y: Any, p: Values, nudge: Any) -> tuple[Any, Any, Values]:
@@ -118,12 +118,13 @@ class System:
             raise ValueError(f"observe returned {twice}, which are states. Give it other names.")
         return states | dict(zip(found, _stack("observe", found, tuple(found), y), strict=True))
 
-    def learned(self, t: Any, y: Any, p: Values, nudge: Any = 0.0) -> dict[str, Any]:
-        """Return the learned terms, and the corrections under names such as ``"dB/dt"``."""
+    def explained(self, t: Any, y: Any, p: Values, nudge: Any = 0.0) -> dict[str, Any]:
+        """Return `observed`, the inputs, the learned terms, and corrections such as ``"dB/dt"``."""
         structure = self.structure
         _, correction, p = self._parts(t, y, p, nudge)
         added = {f"d{n}/dt": correction[structure.states.index(n)] for n in structure.correct}
-        return {name: p[name] for name in structure.learn} | added
+        given = {name: p[name] for name in (*structure.inputs, *structure.learn)}
+        return self.observed(t, y, p, nudge) | given | added
 
     def linearize(
         self,
@@ -170,8 +171,10 @@ class System:
         slopes = ((f[:, 1:] - f[:, :1]) / increments).transpose(2, 0, 1)
         by_parameters = slopes[..., n : n + k]
         if network:
-            by_weights = network.linearize(self.weights, self.features(t, y, p))[1]
-            by_parameters = np.concatenate([by_parameters, slopes[..., n + k :] @ by_weights], -1)
+            by_weights = network.jacobian(
+                self.weights, self.features(t, y, p), slopes[..., n + k :]
+            )
+            by_parameters = np.concatenate([by_parameters, by_weights], -1)
         return f[:, 0].T, slopes[..., :n], by_parameters
 
 

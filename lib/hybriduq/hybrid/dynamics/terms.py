@@ -1,7 +1,8 @@
 """The network's place in the equations: what it sees, and what its outputs mean."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -18,6 +19,48 @@ TANGENT = 1e-5  # step along a posterior draw that gives the linearised network
 def namespace(array: Any) -> Any:
     """Return torch for a tensor, as in Adam's differentiable solves, and numpy otherwise."""
     return torch if isinstance(array, torch.Tensor) else np
+
+
+@dataclass(frozen=True)
+class Branches:
+    """Networks side by side, each with the features that it sees. Their weights and outputs chain."""
+
+    parts: tuple[tuple[Network, list[int]], ...]
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of outputs of all the networks."""
+        return sum(network.n_outputs for network, _ in self.parts)
+
+    def _each(self, weights: Any) -> Iterator[tuple[Network, list[int], Any]]:
+        first = 0
+        for network, seen in self.parts:
+            yield network, seen, weights[..., first : first + network.n_weights]
+            first += network.n_weights
+
+    def bind(self, weights: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Return the function from features ``(..., n, d)`` to outputs, for weights ``(..., K)``."""
+        split = [(network, seen, network.layers(own)) for network, seen, own in self._each(weights)]
+        if len(split) == 1:
+            return partial(split[0][0].apply, split[0][2])
+        return lambda x: torch.cat(
+            [net.apply(layers, x[..., seen]) for net, seen, layers in split], -1
+        )
+
+    def jacobian(self, weights: np.ndarray, x: np.ndarray, by_outputs: np.ndarray) -> np.ndarray:
+        """Turn derivatives by the outputs ``(n, m, n_outputs)`` into those by the weights."""
+        blocks, first = [], 0
+        for network, seen, own in self._each(weights):
+            outputs = slice(first, first := first + network.n_outputs)
+            blocks.append(by_outputs[..., outputs] @ network.linearize(own, x[:, seen])[1])
+        return np.concatenate(blocks, axis=-1)
+
+    def initial(self, rng: np.random.Generator, varied: np.ndarray) -> np.ndarray:
+        """Draw weights whose output is zero. A feature that never ``varied`` gets no say."""
+        weights = np.concatenate([net.initial(rng, output_gain=0) for net, _ in self.parts])
+        for network, seen, own in self._each(weights):
+            network.layers(own)[0][0][~varied[seen]] = 0
+        return weights
 
 
 @dataclass(frozen=True)
@@ -44,7 +87,7 @@ class Terms:
         its uncertainty still has a shape; at all-zero weights it would have none.
     """
 
-    network: Network
+    network: Branches
     features: tuple[str, ...]
     centre: np.ndarray
     width: np.ndarray
@@ -62,16 +105,16 @@ class Terms:
             x[i] = values[name]
         return (x.T - xp.asarray(self.centre)) / xp.asarray(self.width)
 
-    def outputs(self, x: Any, layers: list[Any], drawn: list[Any] | None) -> Any:
+    def outputs(self, x: Any, fitted: Callable[..., Any], drawn: Callable[..., Any] | None) -> Any:
         """Return the outputs ``(n_outputs, n_points)``, linearised towards each point's draw.
 
         The Laplace posterior describes the linearised network. The network itself, at such weights,
         would miss the data.
         """
         tensor = torch.as_tensor(x)  # its tanh is twice as fast as numpy's
-        z = self.network.apply(layers, tensor)
+        z = fitted(tensor)
         if drawn is not None:
-            z = z + (self.network.apply(drawn, tensor[:, None])[:, 0] - z) / TANGENT
+            z = z + (drawn(tensor[:, None])[:, 0] - z) / TANGENT
         return z.T if tensor is x else z.numpy().T
 
     def values(self, z: Any) -> dict[str, Any]:
