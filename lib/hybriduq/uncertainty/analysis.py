@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .anova import Estimate, constant_outputs, shares
+from .anova import Estimate, Known, constant_outputs, feasible
 from .auto import auto, reference
 from .pem import pem
 from .result import Result
@@ -133,8 +133,7 @@ def _census(space: Space, runner: Runner) -> Estimate:
     return Estimate(
         parts=parts,
         second=np.zeros((space.d, space.d, m)),
-        bounds=np.stack([shares(parts, space.d)] * 2),
-        narrowing=np.zeros((0, m)),
+        box=Known.without_box(parts, space.d),
         constant=constant_outputs(y, runner.resolution),
         error=0.0,
         scenarios=partial(list, [y]),
@@ -142,24 +141,12 @@ def _census(space: Space, runner: Runner) -> Estimate:
 
 
 def _consistent(space: Space, estimate: Estimate) -> Estimate:
-    """Move estimates onto the constraints that the truth obeys, which only lessens their error."""
-    d, parts, bounds = space.d, estimate.parts.copy(), estimate.bounds.copy()
-    parts[1, estimate.constant] = 0
-    parts[1:] = np.clip(parts[1:], 0, np.maximum(parts[1], 0))
-    for table in (parts, *bounds):
-        first, total = table[2 : 2 + d], table[2 + d : 2 + 2 * d]
-        np.minimum(first, total, out=first, where=~space.dependent[:, None])
-    parts[3 + 2 * d] = parts[2 + 2 * d : 4 + 2 * d].max(axis=0)
-    parts[4 + 2 * d :] = np.minimum(parts[4 + 2 * d :], parts[2 + 2 * d])
-    bounds[:, 1] = np.maximum(bounds[:, 1], 0) * ~estimate.constant
-    bounds[:, 2:] = np.where(estimate.constant, np.nan, np.clip(bounds[:, 2:], 0, 1))
-    return replace(
-        estimate,
-        parts=parts,
-        bounds=bounds,
-        second=np.maximum(estimate.second, 0),
-        narrowing=np.clip(estimate.narrowing, 0, 1) * ~estimate.constant,
-    )
+    """Make the parts of the variance nest, and take round-off out of the constant outputs."""
+    variance = np.maximum(estimate.parts[1], 0) * ~estimate.constant
+    parts = feasible(estimate.parts, space.dependent, variance)
+    parts[1], split = variance, parts[2 + 2 * space.d :]
+    split[1], split[2:] = split[:2].max(axis=0), np.minimum(split[2:], split[0])
+    return replace(estimate, parts=parts, second=np.maximum(estimate.second, 0))
 
 
 def _columns(shapes: Mapping[Any, tuple[int, ...]]) -> dict[Any, Array]:

@@ -8,6 +8,7 @@ outputs, and over draws of the error.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,14 +21,38 @@ from .terms import parents
 BAND = 1.96
 
 
+class OverBox(Protocol):
+    """What a method knows of the extremes over the epistemic box."""
+
+    @property
+    def bounds(self) -> Array:
+        """The least and the greatest `shares`, (2, 2 + 2d, m)."""
+
+    @property
+    def narrowing(self) -> Array:
+        """See `Result.narrowing`; (k, m)."""
+
+
+@dataclass(frozen=True)
+class Known:
+    """An `OverBox` that needs no more work."""
+
+    bounds: Array
+    narrowing: Array
+
+    @classmethod
+    def without_box(cls, parts: Array, d: int) -> "Known":
+        """Return the bounds of a model with no intervals, which are its own statistics."""
+        return cls(np.stack([shares(parts, d)] * 2), np.zeros((0, parts.shape[1])))
+
+
 @dataclass(frozen=True)
 class Estimate:
     """What a method found, for m flat outputs."""
 
     parts: Array
     second: Array  #: (d, d, m) variances of the pure interactions
-    bounds: Array  #: (2, 2 + 2d, m), the extremes of `shares` over the box
-    narrowing: Array  #: (k, m)
+    box: OverBox
     constant: Array  #: (m,) booleans
     error: float
     #: Yields samples (n, m) of the outputs, one array for each θ that may hold an extreme.
@@ -40,6 +65,15 @@ def shares(parts: Array, d: int, floor: ArrayLike = 0) -> Array:
     """Return the mean, the variance and the 2d Sobol indices (NaN up to a variance of ``floor``)."""
     indices = parts[2 : 2 + 2 * d] / np.where(parts[1] > floor, parts[1], np.nan)
     return np.concatenate([parts[:2], indices])
+
+
+def feasible(table: Array, dependent: Array, limit: Array | float) -> Array:
+    """Move ``parts`` or `shares` onto constraints that the truth obeys, which lessens the error."""
+    d, table = len(dependent), np.concatenate([table[:1], np.maximum(table[1:], 0)])
+    np.minimum(table[2:], limit, out=table[2:])
+    first, total = table[2 : 2 + d], table[2 + d : 2 + 2 * d]
+    np.minimum(first, total, out=first, where=~dependent[:, None])
+    return table
 
 
 def criteria(parts: Array, variance: Array, floor: ArrayLike = 0, edges: ArrayLike = ()) -> Array:

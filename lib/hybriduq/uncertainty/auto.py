@@ -19,8 +19,9 @@ MOST, CHOSEN = 2048, 500
 CONSTANT = 512
 #: The largest ensemble that is run in full at each point, and the most output values kept of it.
 MEMBERS, VALUES = 500, 2**25
-#: No run lies further out in an unbounded input than this many SDs, where models tend to fail.
-FURTHEST = 3.7
+#: Models tend to fail far out in an unbounded input. Runs keep within the first number of SDs,
+#: and if that does not settle the result, within the second, which sampling would reach too.
+FURTHEST = (3.7, 4.4)
 
 
 def auto(
@@ -126,7 +127,7 @@ class Explorer:
     def validate(self) -> float:
         """Spend the last runs on a check: the largest share of variance that the fit misses."""
         z, x = self._points(self.spare, 1.0, 1.0)
-        expansion = self.surrogate.in_physical_units(self.surrogate.expansion)
+        expansion = self.surrogate.physical
         missed = np.mean((self.runner(x) - expansion.predict(z, x)) ** 2, axis=0)
         live = ~self.surrogate.constant
         return float((missed[live] / expansion.parts()[1, live]).max(initial=0))
@@ -140,7 +141,7 @@ class Explorer:
         z, x = self._points(blind, 1.3, 1.1)
         if previous is not None and blind < count:
             spread = np.linspace(0, 1, max(512, 3 * count))[:, None]
-            zs, xs = self._points(len(spread), 1 + 1.2 * spread, 1 + 0.4 * spread, candidates=True)
+            zs, xs = self._points(len(spread), 1 + 1.2 * spread, 1 + 0.6 * spread, candidates=True)
             picks = previous.choose(self.bases.coordinates(zs, xs), count - blind)
             z, x = np.concatenate([z, zs[picks]]), np.concatenate([x, xs[picks]])
         self.t = np.concatenate([self.t, self.bases.coordinates(z, x)], axis=1)
@@ -159,7 +160,8 @@ class Explorer:
         z = special.ndtri(self._engines[candidates].random(count) + 2.0**-31)
         z = np.where(self._bounded, z * bounded, z * unbounded)
         # Folded back, not clipped, so that no two runs coincide.
-        z = np.where(self._bounded | (abs(z) < FURTHEST), z, 2 * FURTHEST * np.sign(z) - z)
+        far = FURTHEST[self.t.shape[1] >= self.least]
+        z = np.where(self._bounded | (abs(z) < far), z, 2 * far * np.sign(z) - z)
         d = self.space.d
         return z[:, :d], self.space.physical(z[:, :d], special.ndtr(z[:, d:]))
 

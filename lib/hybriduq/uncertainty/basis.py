@@ -11,6 +11,8 @@ from .space import Array, Space, Variable
 
 #: The highest degree in one input.
 DEGREE = 20
+#: Taming holds the polynomials above this degree at their value this many SDs out in a p-box.
+TAME_DEGREE, TAME_REACH = 3, 4.3
 #: The cells along each interval in the scan of an input with one to four intervals.
 CELLS = (64, 8, 4, 2)
 
@@ -48,6 +50,7 @@ class Basis:
 
     def __init__(self, variable: Variable, dependent: bool) -> None:
         self.variable = variable
+        self._on_grid: dict[tuple[int, bool], Array] = {}
         k = len(variable.intervals)
         points, shares = np.polynomial.legendre.leggauss([1, 48, DEGREE + 1, 9, 6][k])
         self._theta = np.array(list(itertools.product((points + 1) / 2, repeat=k)))
@@ -66,6 +69,10 @@ class Basis:
         x = variable.values(self._z, self._theta[:, None]).ravel()
         self._scale = _Scale.suited(x, self.weights, float(np.min(low)), variable.random)
         self.nodes = self._scale(x)
+        reach = self._scale(
+            variable.values(np.array([-TAME_REACH, TAME_REACH]), self._theta[:, None])
+        )
+        self._reach = (-np.inf, np.inf) if self.bounded else (reach.min(), reach.max())
         # Stieltjes's procedure for the three-term recurrence.
         self._a, self._b = np.zeros(DEGREE), np.zeros(DEGREE + 1)
         previous, current = np.zeros_like(x), np.ones_like(x)
@@ -87,19 +94,29 @@ class Basis:
             values[g + 1] /= self._b[g + 1]
         return values
 
-    def given(self, theta: Array, degree: int) -> Array:
-        """Return `triangular` for the input's distribution at each ``theta`` (n, n_intervals)."""
+    def given(self, theta: Array, degree: int, tame: bool) -> Array:
+        """Return `triangular` for the input's distribution at each ``theta`` (n, n_intervals).
+
+        The widest member of a p-box reaches far beyond any run, where high degrees run wild.
+        ``tame`` stops them there, at the price of a small bias.
+        """
+        if theta is self.grid and (degree, tame) in self._on_grid:
+            return self._on_grid[degree, tame]
         distinct, where = np.unique(theta, axis=0, return_inverse=True)
         t = self._scale(self.variable.values(self._z, distinct[:, None]))
-        return triangular(np.moveaxis(self(t, degree), 0, -1), self._inner)[where]
+        values = self(np.clip(t, *self._reach) if tame else t, degree)
+        values[: TAME_DEGREE + 1] = self(t, min(degree, TAME_DEGREE))
+        factors = triangular(np.moveaxis(values, 0, -1), self._inner)[where]
+        if theta is self.grid:
+            self._on_grid[degree, tame] = factors
+        return factors
 
     @cached_property
-    def grid(self) -> tuple[Array, Array]:
-        """Points (n, n_intervals) across the input's box and just inside it, and `given` there."""
+    def grid(self) -> Array:
+        """Points (n, n_intervals) across the input's box, and just inside its faces."""
         k = len(self.variable.intervals)
         levels = [*np.linspace(0, 1, CELLS[k - 1] + 1), 0.004, 0.996]
-        points = np.array(list(itertools.product(levels, repeat=k)))
-        return points, self.given(points, DEGREE)
+        return np.array(list(itertools.product(levels, repeat=k)))
 
     @cached_property
     def table(self) -> Array:

@@ -7,11 +7,12 @@ zooms in on the best point, and repeats until nothing moves. A scan of the whole
 
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from scipy.stats import qmc
 
-from .anova import BAND, criteria
+from .anova import BAND, criteria, shares
 from .basis import CELLS
 from .expansion import BLOCK, Expansion
 from .space import Array
@@ -50,10 +51,14 @@ class Search:
     ``floor`` (m,) is the conditional variance below which indices count as undefined.
     """
 
-    def __init__(self, expansion: Expansion, floor: Array, edges: Sequence[float]) -> None:
+    def __init__(
+        self, expansion: Expansion, floor: Array, edges: Sequence[float] = (), quick: bool = False
+    ) -> None:
         m = expansion.coefficients.shape[1]
+        self.thorough = m < 8 and not quick
         # An error in an extreme's place changes its value only to second order.
-        self.expansion = expansion.pruned(1e-8 if m < 8 else 1e-6, max(250, 20_000 // m))
+        self.expansion = expansion.pruned(*(1e-8, 3000) if self.thorough else (1e-6, 250))
+        self.expansion.coefficients[0] = 0  # a large mean would swamp the quadratic forms
         self.space, self.floor, self.edges = expansion.bases.space, floor, np.array(edges)
         self.variance = np.sum(expansion.coefficients[1:] ** 2, axis=0).clip(1e-300)
 
@@ -64,11 +69,12 @@ class Search:
 
     def extremes(self, rows: Sequence[int]) -> Array:
         """Return the best θ for each side, row and output, as (2, len(rows), m, k)."""
-        m = len(self.variance)
-        pool = scan_points(self.space.k, 128 if m < 8 else 32)
+        pool = scan_points(self.space.k, 128 if self.thorough else 16)
         values = self.criteria(pool)[:, None, rows] * _SIDES[:, None, None]
         flat = ~(np.fmax.reduce(values) - np.fmin.reduce(values) > 5 * NEGLIGIBLE)
-        starts = np.argsort(-np.nan_to_num(values, nan=-np.inf), axis=0)[: 4 if m < 8 else 1]
+        starts = np.argsort(-np.nan_to_num(values, nan=-np.inf), axis=0)[
+            : 4 if self.thorough else 1
+        ]
         theta, best = pool[starts], np.take_along_axis(values, starts, axis=0)
         moving = np.argwhere(np.broadcast_to(~flat, starts.shape))
         step = 2 * BLOCK // len(self.expansion.terms) + 1
@@ -79,19 +85,47 @@ class Search:
         winner = np.nan_to_num(best, nan=-np.inf).argmax(axis=0)
         return np.take_along_axis(theta, winner[None, ..., None], axis=0)[0]
 
-    def narrowing(self, lower: Array, upper: Array) -> Array:
-        """Return the band's relative gain (k, m) from fixing each interval at its midpoint.
 
-        ``lower`` and ``upper`` (m, k) are where the band's edges lie furthest out.
-        """
-        k, m = self.space.k, len(lower)
-        pinched = np.eye(k + 1, k, dtype=bool)[:, None]
-        width = np.zeros((k + 1, m))
-        for side, theta in zip(_SIDES, (lower, upper), strict=True):
-            points = np.where(pinched, 0.5, theta).reshape(-1, k)
-            mean, variance = self.expansion.given(points, np.tile(np.arange(m), k + 1))[:2]
-            width += (side * mean + BAND * np.sqrt(variance)).reshape(k + 1, m)
+class Extremes:
+    """An expansion's bounds and narrowing, found when they are first asked for."""
+
+    def __init__(self, expansion: Expansion, floor: Array) -> None:
+        self._expansion, self._floor, self._space = expansion, floor, expansion.bases.space
+
+    @cached_property
+    def search(self) -> Search:
+        """The search, whose last two rows are the band's edges."""
+        return Search(self._expansion, self._floor, (-BAND, BAND))
+
+    @cached_property
+    def theta(self) -> Array:
+        """The places (2, rows, m, k) of all extremes."""
+        return self.search.extremes(range(4 + 2 * self._space.d))
+
+    @cached_property
+    def bounds(self) -> Array:
+        """The least and the greatest `shares`, (2, 2 + 2d, m)."""
+        # Each output is tried at all of its θ, which also serves the correlated inputs.
+        tables = shares(_at_own(self._expansion, self.theta), self._space.d, self._floor)
+        return np.stack([np.fmin.reduce(tables, axis=1), np.fmax.reduce(tables, axis=1)])
+
+    @cached_property
+    def narrowing(self) -> Array:
+        """The band's relative gain (k, m) from fixing each interval at its midpoint."""
+        k = self._space.k
+        pinched, width = np.eye(k + 1, k, dtype=bool)[:, None], np.zeros(())
+        for side, theta in zip(_SIDES, (self.theta[0, -2], self.theta[1, -1]), strict=True):
+            mean, variance = _at_own(self.search.expansion, np.where(pinched, 0.5, theta))[:2]
+            width = width + side * mean + BAND * np.sqrt(variance)
         return 1 - width[:k] / np.where(width[k] > 0, width[k], np.inf)
+
+
+def _at_own(expansion: Expansion, theta: Array) -> Array:
+    """Return the parts (2 + 2d, n, m) of each output at its own ``theta`` (..., m, k)."""
+    m, k = theta.shape[-2:]
+    jobs = np.c_[theta.reshape(-1, k), np.resize(np.arange(m), theta.size // k)]
+    jobs, where = np.unique(jobs, axis=0, return_inverse=True)
+    return expansion.given(jobs[:, :k], jobs[:, k].astype(int))[:, where.reshape(-1, m), 0]
 
 
 class _Goals:
@@ -126,8 +160,8 @@ class _Goals:
     def _best_point(self, i: int, forms: list[Array], goals: Array) -> tuple[Array, Array]:
         """Scan input i's box, and zoom in unless a corner beats its near neighbours."""
         expansion = self.search.expansion
-        (grid, r), top = expansion.bases.each[i].grid, expansion.lines[i].degree + 1
-        k, values = grid.shape[1], self._value(i, forms, goals, r[None, :, :top, :top])
+        grid = expansion.bases.each[i].grid
+        k, values = grid.shape[1], self._value(i, forms, goals, expansion.factors(i, grid)[None])
         point, best = grid[values.argmax(axis=1)], values.max(axis=1)
         inside = np.flatnonzero((point % 1).any(axis=1))
         moves = np.array(list(itertools.product([0, -1, 1], repeat=k))) / CELLS[k - 1]

@@ -25,6 +25,7 @@ class Expansion:
     terms: Array
     coefficients: Array
     members: Array
+    tame: bool = False  #: see `Basis.given`
 
     @cached_property
     def lines(self) -> dict[int, Lines]:
@@ -46,18 +47,24 @@ class Expansion:
         rows = closure(self.terms, rows, self.bases.columns)
         return replace(self, terms=self.terms[rows], coefficients=self.coefficients[rows])
 
+    def of(self, outputs: list[int]) -> "Expansion":
+        """Return the expansion of some of the outputs."""
+        return replace(self, coefficients=self.coefficients[:, outputs])
+
     def predict(self, z: Array, x: Array) -> Array:
         """Return the outputs (n, m) at the runs with scores ``z`` and physical values ``x``."""
         space, columns = self.bases.space, self.bases.columns
         t, degree = self.bases.coordinates(z, x), int(self.terms[:, columns].max())
-        y, step = np.empty((len(z), self.coefficients.shape[1])), BLOCK // len(self.terms) + 1
-        for start in range(0, len(z), step):
-            rows = slice(start, start + step)
-            psi = products(self.terms[:, columns], self.bases(t[:, rows], degree))
-            if space.ensemble is not None:
-                member = x[rows, space.positions[space.ensemble]].astype(int)
-                psi *= self.members[member].T[self.terms[:, space.ensemble]]
-            y[rows] = psi.T @ self.coefficients
+        y = np.empty((len(z), self.coefficients.shape[1]))
+        for start in range(0, len(z), 4096):
+            phi = self.bases(t[:, start : start + 4096], degree)
+            for part in range(0, phi.shape[2], 256):  # small enough to stay in the cache
+                psi = products(self.terms[:, columns], phi[..., part : part + 256])
+                rows = slice(start + part, start + part + 256)
+                if space.ensemble is not None:
+                    member = x[rows, space.positions[space.ensemble]].astype(int)
+                    psi *= self.members[member].T[self.terms[:, space.ensemble]]
+                y[rows] = psi.T @ self.coefficients
         return y
 
     def parts(self) -> Array:
@@ -95,4 +102,4 @@ class Expansion:
 
     def factors(self, i: int, theta: Array) -> Array:
         """Return the maps to the polynomials that are orthonormal at input i's ``theta``."""
-        return self.bases.each[i].given(theta, self.lines[i].degree)
+        return self.bases.each[i].given(theta, self.lines[i].degree, self.tame)

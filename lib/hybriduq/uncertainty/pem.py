@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from scipy import fft, special, stats
 
-from .anova import BAND, Estimate, constant_outputs, decompose, interactions, select
+from .anova import BAND, Estimate, Known, constant_outputs, decompose, interactions, select
 from .runs import Runner
 from .space import Array, Space
 
@@ -120,8 +120,7 @@ def pem(space: Space, runner: Runner, max_runs: int | None) -> Estimate:
             [centre + mean, variance, own[2:] * scale, epistemic, explained, intervals]
         ),
         second=interactions(terms, c) * scale,
-        bounds=np.full((2, *own.shape), np.nan),
-        narrowing=_narrowing(given, sd, space.k),
+        box=Known(np.full((2, *own.shape), np.nan), _narrowing(given, sd, space.k)),
         constant=constant,
         error=np.nan,
         band=partial(_band, outer.weights, centre, given, sd, noise),

@@ -48,23 +48,26 @@ class Sequences:
 
 
 class Layout:
-    """Which coordinates each run of a row takes from B, over the box or at a fixed θ."""
+    """Which coordinates each run of a row takes from B, over the box or at a fixed θ.
 
-    def __init__(self, space: Space, whole: bool) -> None:
+    Without ``indices``, a row is only as wide as the variance split needs.
+    """
+
+    def __init__(self, space: Space, whole: bool, indices: bool = True) -> None:
         d, k = space.d, space.k
         live = np.array([v.random for v in space.variables] + [whole] * k)
-        groups = [np.r_[np.arange(d), space.owner] == i for i in range(d)]
+        groups = [np.r_[np.arange(d), space.owner] == (i if indices else -1) for i in range(d)]
         if whole:
             box = np.arange(d + k) >= d
             member = np.arange(d + k) == space.ensemble
-            groups += [box, box | member, *np.eye(d + k, dtype=bool)[d:]]
+            groups += [box, box | member, *np.eye(d + k, dtype=bool)[d:] & indices]
         blocks = {np.zeros(d + k, dtype=bool).tobytes(): 0}
         blocks.setdefault(live.tobytes(), 1)
 
         def place(mask: Array) -> int:
             return blocks.setdefault((mask & live).tobytes(), len(blocks))
 
-        tied = np.flatnonzero(space.dependent)
+        tied = np.flatnonzero(space.dependent & indices)
         pairs = [(0, 0) if j in tied else (place(g), place(~g)) for j, g in enumerate(groups)]
         self.space, self.b = space, place(live)
         self.masks = np.array([np.frombuffer(block, dtype=bool) for block in blocks])

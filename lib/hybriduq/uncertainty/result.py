@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from . import display
-from .anova import Estimate, shares
+from .anova import Estimate, feasible, shares
 from .space import Array, Space
 
 if TYPE_CHECKING:
@@ -173,34 +173,34 @@ class Result:
         It is the fraction by which the outermost band, mean ± 1.96 SD, shrinks when the interval
         is fixed at its midpoint. Unlike `epistemic_first_order`, it values an unknown SD too.
         """
-        return self._shaped(self._by_interval(self._estimate.narrowing), self.intervals)
+        return self._shaped(self._by_interval(self._narrowing), self.intervals)
 
     @property
     def most_worth_narrowing(self) -> tuple[str, str] | None:
         """The interval with the largest `narrowing` summed over the outputs, if there is one."""
         columns = np.concatenate([c.ravel() for c in self._columns.values()])
-        gain = self._estimate.narrowing[:, columns].sum(axis=1)
+        gain = self._narrowing[:, columns].sum(axis=1)
         return self._space.labels[gain.argmax()] if gain.any() else None
 
     @property
     def mean_bounds(self) -> tuple[Any, ...]:
         """The least and greatest E[y | θ] over the box. All four bounds are NaN for the PEM."""
-        return tuple(self._shaped(side[0]) for side in self._estimate.bounds)
+        return tuple(self._shaped(side[0]) for side in self._bounds)
 
     @property
     def variance_bounds(self) -> tuple[Any, ...]:
         """The least and greatest Var(y | θ) over the box."""
-        return tuple(self._shaped(side[1]) for side in self._estimate.bounds)
+        return tuple(self._shaped(side[1]) for side in self._bounds)
 
     @property
     def first_order_bounds(self) -> tuple[Any, ...]:
         """The least and greatest first-order index at fixed θ."""
-        return tuple(self._indices(side, 0) for side in self._estimate.bounds)
+        return tuple(self._indices(side, 0) for side in self._bounds)
 
     @property
     def total_order_bounds(self) -> tuple[Any, ...]:
         """The least and greatest total index at fixed θ."""
-        return tuple(self._indices(side, 1) for side in self._estimate.bounds)
+        return tuple(self._indices(side, 1) for side in self._bounds)
 
     def interval(self, level: float = 0.95) -> tuple[Any, ...]:
         """Return the central interval from quantiles, the outermost over the box.
@@ -269,6 +269,18 @@ class Result:
     @property
     def _split(self) -> Array:
         return self._estimate.parts[2 + 2 * self._space.d :]
+
+    @property
+    def _bounds(self) -> list[Array]:
+        sides = [feasible(side, self._space.dependent, 1) for side in self._estimate.box.bounds]
+        for side in sides:
+            side[1] *= ~self._estimate.constant
+            side[2:, self._estimate.constant] = np.nan
+        return sides
+
+    @property
+    def _narrowing(self) -> Array:
+        return np.clip(self._estimate.box.narrowing, 0, 1) * ~self._estimate.constant
 
     def _over_box(self, statistic: Callable[[Array], Array]) -> tuple[Array, Array]:
         if self._estimate.scenarios is None:

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from .anova import BAND, Estimate, criteria, measures, shares
+from .anova import BAND, Estimate, Known, criteria, measures, shares
 from .box import cover, scan_points
 from .expansion import Expansion
 from .pickfreeze import Design, Layout, Sampler, Sequences, margin
@@ -26,7 +26,7 @@ FEWEST, MOST = 4, 192
 
 def _row(space: Space) -> int:
     """Return the runs that one row of one sequence takes in the smallest analysis."""
-    return Layout(space, True).width + bool(space.k) * FEWEST * Layout(space, False).width
+    return Layout(space, True).width + bool(space.k) * (6 + FEWEST * Layout(space, False).width)
 
 
 def least_runs(space: Space) -> int:
@@ -64,6 +64,10 @@ def sample(
         places[0].kept.append(runner(space.physical(z, theta)))
 
     parts = whole.jackknife()[:, 0]
+    if space.k:
+        split, rows = race.overall[1].jackknife()[:, 0], [0, 1, 2 + 2 * space.d, 3 + 2 * space.d]
+        parts *= split[1] / parts[1].clip(1e-300)
+        parts[rows] = split[rows]
     tables = np.array([shares(p.jackknife()[:, 0], space.d, 1e-12 * parts[1]) for p in places])
     if space.k:
         levels = race.values()[0][:, [0, 1, -2, -1]]
@@ -71,8 +75,10 @@ def sample(
     return Estimate(
         parts=parts,
         second=whole.second,
-        bounds=np.stack([np.fmin.reduce(tables), np.fmax.reduce(tables)]),
-        narrowing=guide.narrowing() if guide else np.zeros((0, parts.shape[1])),
+        box=Known(
+            np.stack([np.fmin.reduce(tables), np.fmax.reduce(tables)]),
+            guide.extremes.narrowing if guide and space.k else np.zeros((0, parts.shape[1])),
+        ),
         constant=race.sampler.constant,
         error=error,
         scenarios=partial(list, [np.concatenate(place.kept) for place in places]),
@@ -101,17 +107,24 @@ class _Race:
         self.space, self.runner, self.budget = space, runner, budget
         self.control = None
         if control and guide is not None:
-            self.control = guide.in_physical_units(_tame(guide.expansion))
+            self.control = _tame(guide.physical)
         replicates = int(np.clip(self.spare // (2 * _row(space)), 4, REPLICATES))
         self.sampler = Sampler(runner, Sequences(space, replicates, rng), self.control)
         self.inner = Layout(space, False)
-        self.whole = Design(Layout(space, True), None, self.control and self.control.parts())
+        if guide is not None:
+            self.sampler.constant = guide.constant
+        # The variance split needs few runs a row, so with a box it has a design of its own.
+        layouts = [Layout(space, True, indices) for indices in (True, False)[: 1 + bool(space.k)]]
+        self.overall = [Design(x, None, self.control and self.control.parts()) for x in layouts]
+        self.whole = self.overall[0]
         self.places: list[Design] = []
-        cost = self.sampler.cost(self.whole.layout)
-        share = 4 if space.k else 1
-        self.sampler.grow([(self.whole, int(np.clip(self.spare // share // cost, 1, FIRST_ROWS)))])
+        share = self.spare // (6 if space.k else 1)
+        rows = [int(np.clip(share // self.sampler.cost(x), 1, FIRST_ROWS)) for x in layouts]
+        self.sampler.grow(list(zip(self.overall, rows, strict=True)))
         if self.control is not None and not self.whole.controlled().any():
-            self.control = self.whole.exact = None
+            self.control = None
+            for design in self.overall:
+                design.exact = None
 
     @property
     def spare(self) -> int:
@@ -119,16 +132,16 @@ class _Race:
 
     def enter_proposals(self, guide: Surrogate, tol: float) -> float:
         """Start designs where the guide puts the extremes; return how far those left out reach."""
-        search, found = guide.extremes
-        found = np.unique(found.reshape(-1, self.space.k), axis=0)
+        search = guide.extremes.search
+        found = np.unique(guide.extremes.theta.reshape(-1, self.space.k), axis=0)
         cost = self.sampler.cost(self.inner)
         room = int(
-            np.clip(self.spare // (3 * cost * (1 if cost == 1 else FIRST_ROWS)), FEWEST, MOST)
+            np.clip(self.spare // (6 * cost * (1 if cost == 1 else FIRST_ROWS)), FEWEST, MOST)
         )
         picks, missed = cover(search.criteria(found), max(tol / 8, 1e-4), room)
         blind = scan_points(self.space.k, 128 if cost == 1 else 8)[: room - len(picks)]
         theta = np.unique(np.concatenate([found[picks], blind]), axis=0)
-        rows = int(np.clip(self.spare // (3 * cost * len(theta)), 1, FIRST_ROWS))
+        rows = int(np.clip(self.spare // (6 * cost * len(theta)), 1, FIRST_ROWS))
         self.places = self._start(theta, rows)
         return missed
 
@@ -136,11 +149,13 @@ class _Race:
         """Add rows where they are needed, using at most ``runs``, and return the error."""
         floor = self.spare - runs
         while True:
-            designs, errors = [self.whole, *self.places], self._errors()
+            designs, errors = [*self.overall, *self.places], self._errors()
             costs = np.array([self.sampler.cost(design.layout) for design in designs])
-            needy = (errors > max(tol, errors.max() / 2)) & (costs > 1)
-            if tol == 0 and not needy.any():
-                needy[0] = True
+            # If the runs end early, the headline figures should have had most of them.
+            urgency = errors * (errors > tol) * (costs > 1)
+            urgency[: len(self.overall)] *= [3, 9][: len(self.overall)]
+            needy = urgency > urgency.max() / 2
+            needy[0] |= tol == 0 and not needy.any()
             rows = np.array([design.rows for design in designs]) * needy
             if (wanted := rows @ costs) > self.spare - floor:
                 rows = rows * (self.spare - floor) // wanted
@@ -157,7 +172,7 @@ class _Race:
         cost, slack = self.sampler.cost(self.inner), max(tol / 4, 1e-3)
         theta = np.array([place.theta for place in self.places])
         values, margins = self.values()
-        guessed = self._criteria(guide.in_physical_units(guide.expansion).given(theta))
+        guessed = self._criteria(guide.physical.given(theta))
         wrong = np.abs(values - np.moveaxis(guessed, 1, 0)) - margins
         wrong = np.nan_to_num(np.fmax.reduce(wrong)[:-2])
         doubt = float(wrong.max(initial=0))
@@ -212,14 +227,16 @@ class _Race:
 
     def _errors(self) -> Array:
         """Return how far each design could still move a result."""
-        parts = self.whole.jackknife()[..., ~self.sampler.constant]
-        spread = margin(measures(parts, self.space.d, parts[1, 0].clip(1e-300)))
-        whole = np.nan_to_num(spread, nan=1).max(initial=0) + self._unseen(self.whole)
+        errors = []
+        for design in self.overall:
+            parts = design.jackknife()[..., ~self.sampler.constant]
+            spread = margin(measures(parts, self.space.d, parts[1, 0].clip(1e-300)))
+            errors.append(np.nan_to_num(spread, nan=1).max(initial=0) + self._unseen(design))
         if not self.places:
-            return np.array([whole])
+            return np.array(errors)
         values, margins = self.values()
         reach = [side + margins - np.fmax.reduce(side) for side in (values, -values)]
-        return np.r_[whole, np.nan_to_num(reach).max(axis=(0, 2, 3))]
+        return np.r_[errors, np.nan_to_num(reach).max(axis=(0, 2, 3))]
 
     def _start(self, theta: Array, rows: int) -> list[Design]:
         exact = self.control.given(theta) if self.control else None

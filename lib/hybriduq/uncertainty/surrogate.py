@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from .anova import BAND, Estimate, constant_outputs, criteria, interactions, measures, shares
+from .anova import Estimate, Known, constant_outputs, criteria, interactions, measures
 from .basis import Bases
-from .box import Search
+from .box import Extremes, Search
 from .expansion import Expansion
 from .groups import Group, fit_groups, to_layers
 from .posterior import DRAWS
@@ -16,7 +16,7 @@ from .scenarios import Scenarios
 from .space import Array
 
 #: How many of the least certain outputs have their errors simulated, without and with a box.
-WATCHED, WATCHED_IN_BOX = 6, 3
+WATCHED, WATCHED_IN_BOX = 5, 2
 
 
 class Surrogate:
@@ -78,12 +78,6 @@ class Surrogate:
             start += len(piece.terms)
         return Expansion(self.bases, terms, c, self._members)
 
-    def in_physical_units(self, expansion: Expansion) -> Expansion:
-        """Undo the outputs' scaling."""
-        c = expansion.coefficients * self.unit
-        c[0] += self.offset
-        return replace(expansion, coefficients=c)
-
     @cached_property
     def plain_error(self) -> float:
         """The error of everything but the bounds."""
@@ -100,59 +94,53 @@ class Surrogate:
         """The error of everything."""
         if not (self.space.k and self._groups):
             return self.plain_error
-        d, worst = self.space.d, np.zeros(DRAWS)
+        d, k, worst = self.space.d, self.space.k, np.zeros(DRAWS)
         # Indices at a fixed θ are shares of the aleatoric variance, which may be the lesser part.
-        random = 1 - self.expansion.parts()[2 + 2 * d] / self._variance
-        relative = np.where(
-            random * self._variance > self._floor, self._doubt / random.clip(1e-12), 0
-        )
+        random = self._variance - self.expansion.parts()[2 + 2 * d]
+        relative = self._doubt * self._variance / np.where(random > self._floor, random, np.inf)
         watched = sorted({*self._watched(relative, WATCHED_IN_BOX), *self._watched(self._doubt, 1)})
-        few = replace(self.expansion, coefficients=self.expansion.coefficients[:, watched])
-        places = Search(few, self._floor[watched], ()).extremes(range(2 + 2 * d))
+        few = replace(self.expansion.of(watched), tame=self._tame)
+        places = Search(few, self._floor[watched], quick=True).extremes(range(2 + 2 * d))
         # What no polynomial resolves is averaged out only as far as the inputs are random.
         sharp = max(self.bases.each[i].sharpness for i in few.lines)
-        for j, theta in zip(watched, np.moveaxis(places, 2, 0), strict=True):
-            parts = self._simulate(j).given(np.unique(theta.reshape(-1, self.space.k), axis=0))
+        for j, own in zip(watched, np.moveaxis(places, 2, 0), strict=True):
+            theta, drawn = np.unique(own.reshape(-1, k), axis=0), self._simulate(j)
+            parts = replace(drawn, tame=self._tame).given(theta)
+            parts = np.concatenate([parts, drawn.of([0]).given(theta)], axis=2)
             defined = parts[1, :, :1] > self._floor[j]
             values = criteria(parts, self._variance[j], np.where(defined, 0, np.inf))
             ends = np.concatenate([np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)])
             gaps = np.fmax.reduce(np.abs(ends[:, 1:] - ends[:, :1]))
-            rest = self._remainder[j]
-            worst = np.maximum(worst, self._caution[j] * gaps + rest + 2 * sharp * np.sqrt(rest))
+            # The last gap is to the untamed expansion: taming's bias, or else what it prevents.
+            rest = (
+                self._remainder[j] + 2 * sharp * np.sqrt(self._remainder[j]) + min(gaps[-1], 4e-3)
+            )
+            worst = np.maximum(worst, self._caution[j] * gaps[:-1] + rest)
         return max(self.plain_error, self._bound(worst))
 
     @cached_property
-    def extremes(self) -> tuple[Search, Array]:
-        """The search of the box, and its θ (2, rows, m, k) for each statistic and band edge."""
-        search = Search(self.expansion, self._floor, (-BAND, BAND))
-        return search, search.extremes(range(4 + 2 * self.space.d))
+    def physical(self) -> Expansion:
+        """The expansion in the outputs' own units."""
+        c = self.expansion.coefficients * self.unit
+        c[0] += self.offset
+        return replace(self.expansion, coefficients=c, tame=self._tame)
 
-    def narrowing(self) -> Array:
-        """Return what fixing each interval would take off the band, (k, m)."""
-        if not self.space.k:
-            return np.zeros((0, len(self.unit)))
-        search, theta = self.extremes
-        return search.narrowing(theta[0, -2], theta[1, -1])
+    @cached_property
+    def extremes(self) -> Extremes:
+        """The extremes over the box."""
+        return Extremes(self.physical, self._floor * self.unit**2)
 
     def estimate(self) -> Estimate:
         """Return every statistic of the surrogate."""
-        expansion, d, m = self.in_physical_units(self.expansion), self.space.d, len(self.unit)
-        parts = expansion.parts()
-        tables = shares(parts, d)[:, None]
-        if self.space.k:
-            # Each output is tried at all of its θ, which also serves the correlated inputs.
-            theta = self.extremes[1].reshape(-1, self.space.k)
-            given = expansion.given(theta, np.arange(len(theta)) % m)
-            tables = shares(given.reshape(len(given), -1, m), d, self._floor * self.unit**2)
+        expansion, parts = self.physical, self.physical.parts()
         misfit = np.sqrt(self._squares.max(axis=0)) * self.unit
         return Estimate(
             parts=parts,
             second=interactions(expansion.terms, expansion.coefficients),
-            bounds=np.stack([np.fmin.reduce(tables, axis=1), np.fmax.reduce(tables, axis=1)]),
-            narrowing=self.narrowing(),
+            box=self.extremes if self.space.k else Known.without_box(parts, self.space.d),
             constant=self.constant,
             error=self.error,
-            scenarios=Scenarios(expansion, self._y.reshape(-1, m), misfit),
+            scenarios=Scenarios(expansion, self._y.reshape(-1, len(misfit)), misfit),
         )
 
     # The error model. Its constants were set on the models of benchmarks/models.py.
@@ -180,6 +168,10 @@ class Surrogate:
         """The posterior variance of the coefficients, as a share of each output's variance."""
         scale = self._each(lambda g: g.by_output(g.posterior.sigma**2)) / self._variance
         return scale * self._each(lambda g: np.sum(g.posterior.draws**2) / DRAWS)
+
+    @property
+    def _tame(self) -> bool:
+        return bool(self._drawn.max() > 1e-7)
 
     @cached_property
     def _caution(self) -> Array:
@@ -210,6 +202,8 @@ class Surrogate:
         """Return the draws' 95% point, and an allowance for what a handful of runs cannot show."""
         n = len(self._y)
         unseen = (8 / n) ** 3 * max(1 - n / 64, 0) * bool(self._groups)
+        # Even a near-perfect fit is a guess in the tails beyond the runs.
+        unseen += min(np.sqrt(self._remainder.max()), 2e-4)
         return float(np.nan_to_num(np.quantile(errors, 0.95), nan=np.inf, posinf=np.inf) + unseen)
 
     def _watched(self, doubt: Array, count: int) -> list[int]:

@@ -39,10 +39,16 @@ def products(terms: Array, factors: Array) -> Array:
     """Multiply out ``factors`` (d, degrees, ...), which are one at degree zero, to (P, ...)."""
     rows, columns = np.nonzero(terms)
     place = np.arange(len(rows)) - np.searchsorted(rows, rows)
-    values = np.ones((len(terms), *factors.shape[2:]))
-    for slot in range(place.max(initial=-1) + 1):
-        r, c = rows[place == slot], columns[place == slot]
-        values[r] *= factors[c, terms[r, c]]
+    table = factors.reshape(-1, *factors.shape[2:])
+    picks = np.zeros((place.max(initial=0) + 1, len(terms)), dtype=int)
+    picks[place, rows] = columns * factors.shape[1] + terms[rows, columns]
+    values = table.take(picks[0], axis=0)
+    for pick in picks[1:]:
+        some = np.flatnonzero(pick)
+        if 3 * len(some) > len(pick):
+            values *= table.take(pick, axis=0)
+        else:
+            values[some] *= table.take(pick[some], axis=0)
     return values
 
 
