@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -83,3 +84,18 @@ def test_mistakes_are_named(options, message):
 )
 def test_both_of_scipys_ways_to_write_bounds(bounds):
     np.testing.assert_equal(bounds_of(bounds, 2, "bounds", "output"), ([0, 1], [9, np.inf]))
+
+
+@pytest.mark.parametrize("features", [["t "], [0]])
+def test_the_network_sees_only_its_features(features):
+    frame = pd.DataFrame(X, columns=["T", "tau"])
+    model = hq.SerialHybrid(conversion, features=features).fit(frame[:60], MEASURED[:60])
+    np.testing.assert_array_equal(model.latent(frame), model.latent(frame.assign(tau=9.0)))
+    np.testing.assert_allclose(model.latent(frame)[:, 0], RATE, rtol=0.06)
+
+
+def test_a_constant_latent_quantity_keeps_its_uncertainty():
+    y = np.random.default_rng(0).normal(5, 1, 100)
+    z, std = hq.SerialHybrid(lambda X, z: z).fit(X[:100], y).latent(X, return_std=True)
+    np.testing.assert_allclose(z, y.mean(), atol=0.05)
+    np.testing.assert_allclose(std, y.std() / 10, rtol=0.35)

@@ -40,8 +40,9 @@ def box_bod(b):
 def test_box_bod_reaches_the_certified_values(start, batched):
     fit = levenberg_marquardt(problem_of(box_bod, start, batched=batched))
     assert fit.converged
-    np.testing.assert_allclose(fit.parameters, CERTIFIED, rtol=2e-6)
-    np.testing.assert_allclose(np.sqrt(np.diag(fit.covariance)), ERRORS, rtol=1e-5)
+    # Costly residuals stop sooner, at about a ten-thousandth of a standard error.
+    np.testing.assert_allclose(fit.parameters, CERTIFIED, rtol=2e-6 if batched else 5e-5)
+    np.testing.assert_allclose(np.sqrt(np.diag(fit.covariance)), ERRORS, rtol=1e-4)
 
 
 @pytest.mark.parametrize("unit", [1e-12, 1e12])

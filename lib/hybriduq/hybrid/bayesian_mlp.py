@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .curvature import weight_posterior
 from .network import Network
 from .problem import Fit, Problem, check_size
 from .regressor import Scaling, TableRegressor, one_each
@@ -32,6 +33,16 @@ def best_of_starts(
         for gain, noise in STARTS[: 1 if n_values > MANY_VALUES or not network.hidden else None]
     )
     return max(fits, key=lambda fit: fit.log_evidence)
+
+
+def hedged(problem: Problem, fit: Fit) -> Fit:
+    """Let the posterior of a network that found next to nothing allow for a weaker prior."""
+    if fit.gamma >= 3 or problem.linearize is None:
+        return fit
+    noise = fit.noise[problem.groups]
+    whitened = problem.linearize(fit.parameters)[1] / noise[:, None]
+    root, _ = weight_posterior(whitened, fit.residuals / noise, fit.parameters, 2 * fit.alpha)
+    return replace(fit, root=root)
 
 
 def regression(
@@ -117,7 +128,9 @@ class BayesianMLP(TableRegressor):
         floor = np.divide(floor, sd, out=np.ones(len(sd)), where=varies)
         problem = regression(network, self._x_scaling(x), self._y_scaling(y), floor)
         rng = np.random.default_rng(self.random_state)
-        self.fit_ = fit = best_of_starts(problem, network, rng, y.size, self.max_iter)
+        self.fit_ = fit = hedged(
+            problem, best_of_starts(problem, network, rng, y.size, self.max_iter)
+        )
 
         self.n_weights_, self.gamma_ = network.n_weights, fit.gamma
         self.noise_ = fit.noise * sd

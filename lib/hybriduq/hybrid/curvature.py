@@ -5,7 +5,7 @@ parameters, the evidence and the Laplace posterior.
 """
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
 
 EPS = np.finfo(float).eps
 
@@ -74,3 +74,28 @@ class Curvature:
         rest = self.prior**-0.5 if self.partial else 0.0
         root = (self.vectors * (self.values**-0.5 - rest)) @ self.vectors.T
         return root + rest * np.eye(len(root))
+
+
+def weight_posterior(
+    jacobian: np.ndarray, residuals: np.ndarray, weights: np.ndarray, prior: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return roots of the weights' covariance and of the part of it that the prior leaves.
+
+    The best prior alone would give a network that found no signal no uncertainty either, although
+    the data only say that its output is small. So the linearised posterior is averaged over the
+    prior's SD, taken as uniform, by the evidence.
+    """
+    values, vectors = np.linalg.eigh(jacobian.T @ jacobian)
+    values = values.clip(min=0)
+    pull = values * (weights @ vectors) - residuals @ jacobian @ vectors
+    sd = prior**-0.5 * np.geomspace(1 / 3, max(3, prior**0.5), 80)[:, None]
+    variances = 1 / (values + sd**-2)
+    evidence = (pull**2 * variances - np.log1p(values * sd**2)).sum(axis=1, keepdims=True) / 2
+    shares = special.softmax(evidence + np.log(sd))
+    shifts = pull * (variances - 1 / (values + prior))
+    covariance = np.diag((shares * variances).sum(axis=0)) + (shares * shifts).T @ shifts
+    size = np.sqrt(np.diag(covariance))
+    root = size[:, None] * np.linalg.cholesky(
+        covariance / size / size[:, None] + 1e-12 * np.eye(len(size))
+    )
+    return vectors @ root, vectors * np.sqrt((shares * variances**2 / sd**2).sum(axis=0))

@@ -9,13 +9,13 @@ from typing import Self
 
 import numpy as np
 from scipy import linalg, optimize
-from scipy.spatial.distance import cdist
 from sklearn.model_selection import KFold
 
 SPARSITY = 2.5  # rate of the exponential prior on 1 / length, which switches idle inputs off
 TUNING_ROWS = 1000  # most rows from which length scales are learned
 BLOCK_ROWS = 2000  # most rows that are conditioned on at once
 MAX_BLOCKS = 5
+MAX_EVALUATIONS = 80
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Kernel:
             jac=True,
             method="L-BFGS-B",
             bounds=[(-4, 8)] * d + [(-6, 4), (-6, 3), (-8, 1)],
-            options={"maxfun": 80, "ftol": 1e-5},
+            options={"maxfun": MAX_EVALUATIONS, "ftol": 1e-5},
         )
         return cls(result.x, nu)
 
@@ -86,7 +86,9 @@ class Kernel:
         """The curved part k(r), its slope -k'(r) / r, and the trend."""
         lengths, (variance, trend_variance, _) = np.exp(self.logs[:-3]), np.exp(2 * self.logs[-3:])
         a, b = a / lengths, b / lengths
-        squares, trend = cdist(a, b, "sqeuclidean"), trend_variance * a @ b.T
+        products = a @ b.T
+        squares = np.maximum((a**2).sum(axis=1)[:, None] + (b**2).sum(axis=1) - 2 * products, 0)
+        trend = trend_variance * products
         if self.nu == np.inf:
             curved = variance * np.exp(-np.minimum(squares, 200) / 2)  # subnormals are slow
             return curved, curved, trend

@@ -1,13 +1,15 @@
 """The serial hybrid of the electrosynthesis paper: a network feeds a white box."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 
-from .bayesian_mlp import best_of_starts, in_batches, regression
+from ..tables import find_column
+from .bayesian_mlp import best_of_starts, hedged, in_batches, regression
 from .latent import Link
 from .network import Network
 from .problem import Problem, check_size
@@ -31,6 +33,9 @@ class SerialHybrid(TableRegressor):
         One ``(lower, upper)`` pair, or a list of one pair per quantity. None leaves a side open.
     hidden, activation
         Of the network.
+    features
+        The columns that the network sees, by name or position; by default all. Leave out those
+        that z cannot depend on, such as a residence time for a rate constant.
     initial_latent
         Where z starts: a number, one per quantity, or a function of the tensor X. Where two values
         of z give the same y, this picks the branch. By default, the constant that fits best.
@@ -61,6 +66,7 @@ class SerialHybrid(TableRegressor):
         hidden: tuple[int, ...] = (6, 2),
         *,
         activation: str = "tanh",
+        features: Sequence[str | int] | None = None,
         initial_latent: Any = None,
         optimizer: str = "lm",
         max_iter: int | None = None,
@@ -72,6 +78,7 @@ class SerialHybrid(TableRegressor):
         self.latent_bounds = latent_bounds
         self.hidden = hidden
         self.activation = activation
+        self.features = features
         self.initial_latent = initial_latent
         self.optimizer = optimizer
         self.max_iter = max_iter
@@ -85,14 +92,17 @@ class SerialHybrid(TableRegressor):
         if self.n_latent < 1:
             raise ValueError(f"n_latent={self.n_latent!r}: the network must supply at least one.")
         x, y = self._training_data(X, y)
+        self._seen = self._positions(self.features)
         self._scaling = Scaling(x)
-        self.network_ = network = Network(x.shape[1], self.hidden, self.n_latent, self.activation)
+        self.network_ = network = Network(
+            len(self._seen), self.hidden, self.n_latent, self.activation
+        )
         check_size(y.size, network.n_weights)
         spread = Scaling(y)
         unit = np.where(spread.varies, spread.sd, np.where(spread.mean, np.abs(spread.mean), 1))
         rng = np.random.default_rng(self.random_state)
         start = self._start(x, y, unit, rng)
-        scaled, tensors = self._scaling(x), [torch.tensor(a) for a in (self._scaling(x), y, unit)]
+        scaled, tensors = self._features(x), [torch.tensor(a) for a in (self._features(x), y, unit)]
 
         def through(outputs: torch.Tensor) -> torch.Tensor:
             return ((self._physics(x, self._link(outputs)) - tensors[1]) / tensors[2]).ravel()
@@ -117,7 +127,7 @@ class SerialHybrid(TableRegressor):
             fit = best_of_starts(problem, network, rng, y.size, self.max_iter or 200)
         else:
             fit = levenberg_marquardt(problem, max_iter=self.max_iter or 200)
-        self.fit_, self.noise_ = fit, fit.noise * unit
+        self.fit_, self.noise_ = hedged(problem, fit), fit.noise * unit
         self.n_weights_, self.gamma_ = network.n_weights, fit.gamma
         self.history_, self.n_iter_ = fit.history, len(fit.history)
         return self
@@ -133,8 +143,23 @@ class SerialHybrid(TableRegressor):
     def latent(self, X: Any, return_std: bool = False) -> Any:
         """z, of shape ``(n, n_latent)``; with ``return_std`` also its posterior SD."""
         x = self._inputs(X)
-        z = self._link(torch.tensor(self.network_(self.fit_.parameters, self._scaling(x)))).numpy()
+        z = self._link(torch.tensor(self.network_(self.fit_.parameters, self._features(x)))).numpy()
         return (z, self._std(x, lambda _, z: z)) if return_std else z
+
+    def _features(self, x: np.ndarray) -> np.ndarray:
+        return self._scaling(x)[:, self._seen]
+
+    def _positions(self, features: Sequence[str | int] | None) -> list[int]:
+        positions = list(range(self.n_features_in_))
+        if features is None:
+            return positions
+        header, chosen = pd.DataFrame(columns=self._columns or positions), []
+        for feature in [features] if isinstance(features, str | int) else features:
+            label = find_column(header, feature)
+            if label is None and feature not in positions:
+                raise ValueError(f"features names {feature!r}, but X has {list(header)}.")
+            chosen.append(int(feature) if label is None else list(header).index(label))
+        return chosen
 
     def _physics(self, x: np.ndarray, z: torch.Tensor) -> torch.Tensor:
         values = self.white_box(torch.tensor(x), z)
@@ -150,7 +175,7 @@ class SerialHybrid(TableRegressor):
         self, weights: np.ndarray, x: np.ndarray, function: Callable[..., torch.Tensor]
     ) -> tuple[np.ndarray, np.ndarray]:
         """``function(x, z)`` of shape ``(n, m)`` and its derivatives by the weights."""
-        outputs, by_weights, _ = self.network_.linearize(weights, self._scaling(x))
+        outputs, by_weights, _ = self.network_.linearize(weights, self._features(x))
         leaf = torch.tensor(outputs, requires_grad=True)
         values = function(x, self._link(leaf))
         # Rows are independent, so one backward pass per output gives every row's derivatives.
@@ -194,5 +219,5 @@ class SerialHybrid(TableRegressor):
         if not spread.varies.any():
             return self.network_.initial(rng)
         # The floor keeps the weights small, as an exact copy of the curve would not.
-        imitation = regression(self.network_, self._scaling(x), spread(free), noise_floor=0.01)
+        imitation = regression(self.network_, self._features(x), spread(free), noise_floor=0.01)
         return best_of_starts(imitation, self.network_, rng, free.size, 50).parameters

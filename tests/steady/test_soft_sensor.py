@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from scipy.optimize import approx_fprime
+from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.gaussian_process.kernels import Matern
+from sklearn.linear_model import BayesianRidge
+
+import hybriduq as hq
+from hybriduq.hybrid import gaussian_process
+from hybriduq.hybrid.gaussian_process import GaussianProcesses, Kernel
+
+
+@pytest.mark.parametrize("nu", [1.5, 2.5, np.inf])
+def test_the_kernel_is_scikit_learns_and_its_gradient_is_right(nu):
+    rng = np.random.default_rng(0)
+    x, y, logs = rng.normal(size=(15, 3)), rng.normal(size=15), rng.normal(0, 0.5, 6)
+    lengths, (curved, trend, noise) = np.exp(logs[:3]), np.exp(2 * logs[3:])
+    expected = curved * Matern(lengths, nu=nu)(x) + trend * (x / lengths**2) @ x.T + 1
+    kernel = Kernel(logs, nu)
+    np.testing.assert_allclose(kernel(x, x), expected)
+    np.testing.assert_allclose(kernel.variance(x), expected.diagonal() + noise)
+    numerical = approx_fprime(logs, lambda logs: Kernel(logs, nu).cost(x, y)[0])
+    np.testing.assert_allclose(kernel.cost(x, y)[1], numerical, atol=1e-5)
+
+
+def test_a_held_out_prediction_does_not_know_its_own_measurement():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(30, 2)), rng.normal(size=30)
+    first, second = (GaussianProcesses(x, y + k * np.eye(30)[4], 2.5).held_out for k in (0, 9))
+    assert first[4] == pytest.approx(second[4])
+    assert not np.allclose(first, second)
+
+
+def test_a_large_table_is_taken_in_blocks(monkeypatch):
+    for name, value in {"BLOCK_ROWS": 100, "MAX_BLOCKS": 3, "TUNING_ROWS": 100}.items():
+        monkeypatch.setattr(gaussian_process, name, value)
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-2, 2, (400, 2))
+    truth = np.sin(x[:, 0]) * x[:, 1]
+    y = truth + rng.normal(0, 0.1, 400)
+    processes = GaussianProcesses(x, y, 2.5)
+    assert np.std(processes.predict(x) - truth) < 0.05
+    z = (processes.held_out - y) / np.sqrt(processes.held_out_variance)
+    assert 0.7 < z.std() < 1.4
+
+
+def test_it_matches_the_right_specialist_for_each_output_and_its_intervals_cover():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(1100, 5))
+    truths = [x @ [3, -2, 1, 0.5, 0], np.sin(7 * x[:, 0]) * x[:, 1], 1.0 * (x[:, 0] > 0.4)]
+    y = np.column_stack(truths) + rng.normal(0, 0.1, (1100, 3))
+    sensor = hq.SoftSensor().fit(x[:100], y[:100])
+    mean, std = sensor.predict(x[100:], return_std=True)
+    ours = np.std(mean - y[100:], axis=0)
+    peers = [
+        [np.std(peer.fit(x[:100], v[:100]).predict(x[100:]) - v[100:]) for v in y.T]
+        for peer in (BayesianRidge(), ExtraTreesRegressor(random_state=0))
+    ]
+    assert (ours < 1.03 * np.min(peers, axis=0)).all()
+    assert 0.9 < np.mean(np.abs(mean - y[100:]) < 1.96 * std) < 0.99
+    np.testing.assert_allclose(sensor.weights_.sum(), 1)
+    assert sensor.inside(x[100:]).mean() > 0.98
+    assert not sensor.inside(x + 2).any()
+    assert (sensor.predict(x[100:] + 5, return_std=True)[1][:, 1] > 2 * std[:, 1].mean()).all()
+
+
+def test_sizes_beyond_the_limits_are_refused():
+    with pytest.raises(ValueError, match="too many"):
+        hq.SoftSensor().fit(np.ones((100_001, 1)), np.ones(100_001))
+    with pytest.raises(ValueError, match="minimum of 5"):
+        hq.SoftSensor().fit(np.eye(4), np.ones(4))
