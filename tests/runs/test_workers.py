@@ -63,6 +63,9 @@ def test_the_same_call_runs_on_a_dask_cluster(tmp_path):
         joblib.parallel_config(backend="dask"),
     ):
         y, _ = run(model, vectorized=False, n_jobs=-1, store=tmp_path / "runs.db")
+        fragile = notebook_function("def model(a, b): return a if a.max() < 1.45 else 1 / 0")
+        with pytest.raises(FailedRunsError, match=f"{np.sum(X[:, 0] >= 1.45)} of 48"):
+            run(fragile, n_jobs=-1)
         lock = threading.Lock()
         with pytest.raises(TypeError, match="cannot be sent to workers"):
             run(lambda a, b: lock and a, n_jobs=-1)

@@ -111,7 +111,7 @@ def _check_one_column(whole: Sequence[str], fraction: Sequence[str]) -> None:
 
 def _text_rows(frame: pd.DataFrame, numbers: Sequence[int]) -> dict[str, int]:
     """Return the file's row of the first few text cells in each column, by index and text."""
-    rows = {}
+    rows: dict[str, int] = {}
     for name in frame:
         if frame[name].dtype.kind == "O":
             text = ((i, cell) for i, cell in enumerate(frame[name]) if isinstance(cell, str))

@@ -150,7 +150,7 @@ def _as_array(name: Any, value: Any) -> np.ndarray:
     if hasattr(value, "detach"):  # a torch tensor, which may carry a gradient
         value = value.detach().cpu().numpy()
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = np.asarray(value)
         if array.dtype.kind == "c":

@@ -5,7 +5,6 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -93,7 +92,7 @@ class Runner:
         spare_runs: bool = True,
     ) -> None:
         check_signature(model, names)
-        if not isinstance(n_jobs, Integral) or n_jobs == 0:
+        if not isinstance(n_jobs, int | np.integer) or n_jobs == 0:
             raise ValueError(f"n_jobs is a number of workers, or -1 for all cores, not {n_jobs!r}.")
         self.names, self.vectorized, self.n_jobs = list(names), vectorized, n_jobs
         self._caller = Caller(model, self.names, vectorized, n_jobs, bundle=store is None)
@@ -173,12 +172,19 @@ class Runner:
             outcome = self._call(self._caller, ledger.x, pilot, watch=not self._spare_runs)
             self._piloted, self._suspect = True, outcome.reduced_over_runs
             self._settle(ledger, outcome)
-        if len(todo) and not self._hopeless(ledger):
-            with contextlib.closing(self._caller.map(ledger.x, self._split(todo))) as calls:
-                for outcome in calls:
+        if not len(todo) or self._hopeless(ledger):
+            return
+        raised = []
+        with contextlib.closing(self._caller.map(ledger.x, self._split(todo))) as outcomes:
+            for outcome in outcomes:
+                if outcome.error and self.vectorized:
+                    raised.append(outcome)  # searching it needs the workers, which are busy
+                else:
                     self._settle(ledger, outcome)
-                    if self._hopeless(ledger):
-                        break
+                if self._hopeless(ledger):
+                    break
+        for outcome in raised:
+            self._settle(ledger, outcome)
 
     def _hopeless(self, ledger: Ledger) -> bool:
         return len(ledger.failed) >= PILOT and not ledger.y.size and not self.n_runs
