@@ -4,7 +4,7 @@ A call of the user's equations costs about the same for one point as for a thous
 that marches pays for every step. Here all the steps of the three-stage Radau IIA method (order 5,
 L-stable) form one system of equations. From the previous iterate of a fit, Newton's method solves
 it in two to four calls, however long the record. Steps are split until Hairer and Wanner's embedded
-error estimate meets the tolerance. Where Newton's method fails, LSODA marches and restarts it.
+error estimate meets the tolerance. Where Newton's method fails, a marching solver restarts it.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from scipy.linalg.lapack import dtbtrs
 
-from .marching import FLOOR, LEAST_STEPS, magnitudes, march
+from .marching import LEAST_STEPS, magnitudes, march
+from .stepping import FLOOR
 from .system import System, Values
 from .timeline import Timeline
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..training import Fit, adam, check_size, levenberg_marquardt
+from ..problem import Fit, check_size
+from ..training import adam, levenberg_marquardt
 from .experiments import Experiment
 from .misfit import Data, Misfit, Unknowns, gather
 from .scaling import natural_scales, scale_network

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..training import Problem
+from ..problem import Problem
 from . import collocation, marching
 from .collocation import Path
 from .experiments import Experiment

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import signal, special
 
-from ..training import Fit
+from ..curvature import weight_posterior
+from ..problem import Fit
 from .misfit import Misfit
 
 RANK = (
@@ -110,7 +111,7 @@ def laplace(misfit: Misfit, fit: Fit) -> Posterior:
     if count > m:
         mechanistic, by_weights = whitened @ basis[:, :rank], whitened[:, m:]
         mimicry = mechanistic.T @ by_weights
-        spread, from_prior = _weight_posterior(
+        spread, from_prior = weight_posterior(
             by_weights - mechanistic @ mimicry,
             fit.residuals / unit,
             fit.parameters[m:],
@@ -140,33 +141,8 @@ def laplace(misfit: Misfit, fit: Fit) -> Posterior:
     return Posterior(root, loose, undetermined, imitated & ~undetermined, noise, persistence)
 
 
-def _weight_posterior(
-    jacobian: np.ndarray, residuals: np.ndarray, weights: np.ndarray, prior: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return roots of the weights' covariance and of the part of it that the prior leaves.
-
-    The best prior alone would give a network that found no signal no uncertainty either, although
-    the data only say that its output is small. So the linearised posterior is averaged over the
-    prior's SD, taken as uniform, by the evidence.
-    """
-    values, vectors = np.linalg.eigh(jacobian.T @ jacobian)
-    values = values.clip(min=0)
-    pull = values * (weights @ vectors) - residuals @ jacobian @ vectors
-    sd = prior**-0.5 * np.geomspace(1 / 3, max(3, prior**0.5), 80)[:, None]
-    variances = 1 / (values + sd**-2)
-    evidence = (pull**2 * variances - np.log1p(values * sd**2)).sum(axis=1, keepdims=True) / 2
-    shares = special.softmax(evidence + np.log(sd))
-    shifts = pull * (variances - 1 / (values + prior))
-    covariance = np.diag((shares * variances).sum(axis=0)) + (shares * shifts).T @ shifts
-    size = np.sqrt(np.diag(covariance))
-    root = size[:, None] * np.linalg.cholesky(
-        covariance / size / size[:, None] + 1e-12 * np.eye(len(size))
-    )
-    return vectors @ root, vectors * np.sqrt((shares * variances**2 / sd**2).sum(axis=0))
-
-
 def _column_noise(misfit: Misfit, fit: Fit, influence: np.ndarray) -> np.ndarray:
-    """Return an unweighted fit's noise by column: the pooled one, unless Bartlett's test rejects."""
+    """Return an unweighted fit's noise by column: pooled, unless Bartlett's test rejects that."""
     data = misfit.data
     pooled = np.full(len(data.names), fit.noise[0])
     freedom = np.bincount(data.output, 1 - (influence**2).sum(axis=1)).clip(min=0.5)

@@ -16,7 +16,7 @@ from .experiments import Experiment
 from .misfit import Unknowns
 from .posterior import Posterior
 from .structure import COUPLED, NETWORK
-from .system import System, stacked
+from .system import stacked
 from .timeline import lay_out
 
 MEMBERS = 4096  # solved together: larger batches leave the processor's cache

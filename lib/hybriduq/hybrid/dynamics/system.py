@@ -216,17 +216,19 @@ def _stack(role: str, found: Mapping[str, Any], order: tuple[str, ...], like: An
         if name not in order:
             raise ValueError(f"{role} returned {name!r}, but the states are {list(order)}.")
         try:
+            if value is None:
+                raise TypeError("it returned None")
             is_tensor = xp is np and isinstance(value, torch.Tensor)
             rows[order.index(name)] = value.numpy(force=True) if is_tensor else value
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(
-                f"{role} must return a number, or a tensor shaped like y[...], for {name!r}: {error}"
+                f"{role} must return a number or a tensor shaped like a state for {name!r}: {error}"
             ) from error
     return rows
 
 
 def stacked(function: Callable[..., Values], names: tuple[str, ...]) -> Callable[..., Any]:
-    """Turn a method that returns values by name into one that returns ``(len(names), n_points)``."""
+    """Turn a method that returns values by name into one that returns ``names`` as rows."""
 
     def rows(t: Any, y: Any, p: Values, nudge: Any = 0.0) -> Any:
         found = function(t, y, p, nudge)

@@ -1,0 +1,248 @@
+"""Fits with a network, on simulated processes whose truth is known."""
+
+import pickle
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import hybriduq as hq
+from hybriduq.hybrid.dynamics.experiments import read_experiments
+from hybriduq.hybrid.dynamics.fitting import fit_experiments
+
+TIMES = np.linspace(0, 6, 31)
+INITIAL = {"A": 1.0, "B": 0.0, "C": 0.0}
+
+
+def first_step(t, y, p):
+    rate = p["k"] * y["A"]
+    return {"A": -rate, "B": rate, "C": 0}
+
+
+def both_steps(t, y, p):
+    second = 0.8 * y["B"] ** 2
+    return {"A": -p["k"] * y["A"], "B": p["k"] * y["A"] - second, "C": second}
+
+
+TRUTH = hq.HybridODE(both_steps, INITIAL, {"k": 0.7}).predict(TIMES)
+
+
+def measured(seed, sd=0.01):
+    return TRUTH + np.random.default_rng(seed).standard_normal(TRUTH.shape) * [0, sd, sd, sd]
+
+
+def hybrid(**options):
+    return hq.HybridODE(
+        first_step, INITIAL, {"k": 0.3}, estimate=["k"], **({"correct": ["B", "C"]} | options)
+    )
+
+
+@pytest.fixture(scope="module")
+def model():
+    return hybrid().fit(measured(0))
+
+
+def test_the_missing_reaction_and_the_constant_are_found(model):
+    assert (model.predict(TIMES) - TRUTH).abs().max().max() < 0.012
+    assert abs(model.parameters_["k"] - 0.7) < 3 * model.standard_errors_["k"] < 0.03
+    assert model.noise_ == pytest.approx(dict.fromkeys("ABC", 0.01), rel=0.35)
+    assert not model.unidentified_
+    np.testing.assert_allclose(
+        model.learned(TIMES)["dC/dt"][3:], 0.8 * TRUTH["B"][3:] ** 2, atol=0.04
+    )
+
+
+@pytest.mark.parametrize(("clock", "amount"), [(1e5, 1e-6), (1e-3, 1e6)])
+def test_units_do_not_matter(model, clock, amount):
+    units = [clock, amount, amount, amount]
+    other = hq.HybridODE(
+        first_step, INITIAL | {"A": amount}, {"k": 0.3 / clock}, estimate=["k"], correct=["B", "C"]
+    )
+    other.fit(measured(0) * units)
+    np.testing.assert_allclose(
+        other.predict(TIMES * clock) / units, model.predict(TIMES), atol=1e-3
+    )
+
+
+def test_the_same_seed_and_a_pickle_give_the_same_model(model):
+    expected = model.predict(TIMES, level=0.9)
+    for other in hybrid().fit(measured(0)), pickle.loads(pickle.dumps(model)):
+        pd.testing.assert_frame_equal(other.predict(TIMES, level=0.9), expected, check_exact=True)
+    response = pickle.loads(pickle.dumps(model.response(TIMES)))
+    np.testing.assert_allclose(response()["B"][0], expected["B"], atol=2e-6)
+
+
+def test_bands_cover_the_truth():
+    inside = []
+    for seed in range(1, 17):
+        band = hybrid(rng=seed).fit(measured(seed)).predict(TIMES, level=0.95)
+        inside += [TRUTH[s].between(band[f"{s}_lower"], band[f"{s}_upper"])[1:] for s in INITIAL]
+    assert 0.9 <= np.mean(inside) <= 0.99
+
+
+def test_a_network_that_finds_nothing_is_still_uncertain():
+    model = hq.HybridODE(both_steps, INITIAL, {"k": 0.7}, correct=["C"]).fit(measured(3, sd=0.05))
+    band = model.predict([6.0], level=0.95).iloc[0]
+    assert model.effective_weights_ < 3
+    assert 0.01 < band["C_upper"] - band["C_lower"] < 0.2
+
+
+def test_posterior_draws_agree_with_the_bands(model):
+    band, response = model.predict(TIMES[5::5], level=0.6827), model.response(TIMES[5::5])
+    members, rng = np.arange(500), np.random.default_rng(0)
+    inputs = model.posterior() | {"network": model.network_posterior(len(members))}
+    drawn = {"k": inputs["k"].rvs(len(members), rng), "network_follows": inputs["network_follows"]}
+    for given in {}, drawn:
+        found = response(network=members, **given)["B"]
+        np.testing.assert_allclose(found.std(axis=0), band["B_upper"] - band["B"], rtol=0.2)
+        np.testing.assert_allclose(found.mean(axis=0), band["B"], atol=0.002)
+    result = hq.analyze(response, inputs, method="qmc", tol=0, max_runs=512)["B"]
+    assert (result.network_variance > 0.5 * result.variance).all()
+
+
+def test_a_parameter_that_the_network_can_imitate_is_named(model):
+    free = hybrid(correct=["A", "B", "C"]).fit(measured(0))
+    assert free.unidentified_ == ["k"]
+    assert "apart from the network" in free.identifiability_
+    assert free.standard_errors_["k"] > 5 * model.standard_errors_["k"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"conserve": ["A", "B", "C"]},
+        {"conserve": {"B": 1, "C": 1}, "positive": ["B", "C"]},
+        {"stoichiometry": [{"B": -1, "C": 1}], "positive": ["B"]},
+    ],
+)
+def test_a_conserving_network_creates_no_mass(options):
+    model = hybrid(correct=[], **options).fit(measured(0))
+    assert max(model.rmse_.values()) < 0.014
+    draws = model.response(np.linspace(0, 30, 7))(network=np.arange(5), A=1.5)
+    np.testing.assert_allclose(sum(draws.values()), 1.5, atol=1e-5)
+
+
+def test_a_closed_system_takes_up_what_rhs_loses():
+    model = hq.HybridODE(
+        lambda t, y, p: {"A": -0.7 * y["A"]},
+        INITIAL,
+        correct=["B", "C"],
+        conserve=list(INITIAL),
+        closed=True,
+    )
+    found = model.fit(measured(0)).predict(TIMES)
+    np.testing.assert_allclose(found[list(INITIAL)].sum(axis=1), 1, atol=1e-8)
+    assert (found - TRUTH).abs().max().max() < 0.015
+
+
+def test_a_growth_law_is_learned_from_fed_batches():
+    def balances(t, y, p):
+        dilution, growth = p["F"] / y["V"], p["mu"] * y["X"]
+        return {
+            "X": growth - dilution * y["X"],
+            "S": dilution * (100 - y["S"]) - growth / p["Y"],
+            "V": p["F"],
+        }
+
+    def haldane(S):
+        return 0.5 * S / (2 + S + S**2 / 40)
+
+    initial, rng, hours = {"X": 0.1, "S": 10, "V": 1}, np.random.default_rng(0), np.arange(21.0)
+    plant = hq.HybridODE(
+        lambda t, y, p: balances(t, y, p | {"mu": haldane(y["S"])}),
+        initial,
+        {"Y": 0.5},
+        inputs=["F"],
+    )
+    feeds = [pd.DataFrame({"t": hours, "F": rate * (hours >= 12)}) for rate in (0.02, 0.06, 0.04)]
+    starts = [{"S": 6}, {"S": 20}, {"S": 12}]
+    runs = plant.predict(feeds, initial=starts)
+    tables = [
+        feed.join(run[["X", "S"]] + rng.normal(0, 0.1, (21, 2)))
+        for feed, run in zip(feeds, runs, strict=True)
+    ]
+    model = hq.HybridODE(
+        balances,
+        initial,
+        {"Y": 0.3},
+        estimate=["Y"],
+        inputs=["F"],
+        learn=["mu"],
+        features=["S"],
+        positive=["mu", "S"],
+    ).fit(tables[:2], initial=starts[:2])
+    unseen = model.learned(feeds[2], initial=starts[2])
+    assert ((unseen[["X", "S"]] - runs[2][["X", "S"]]).abs().mean() < 0.15).all()
+    np.testing.assert_allclose(unseen["mu"], haldane(unseen["S"]), atol=0.03)
+    assert model.parameters_["Y"] == pytest.approx(0.5, abs=0.01)
+
+
+def test_both_trainers_derivatives_match_finite_differences():
+    def rhs(t, y, p):
+        return {"A": p["F"] - p["k"] * y["A"] * p["z"], "B": p["k"] * y["A"] * torch.cos(t / 3)}
+
+    model = hq.HybridODE(
+        rhs,
+        {"A": 1, "B": 0.5},
+        {"k": 0.5, "gain": 2, "z": 1},
+        estimate=["k", "gain", "A"],
+        inputs=["F"],
+        interpolate=["F"],
+        learn=["z"],
+        correct=["B"],
+        hidden=(2,),
+        observe=lambda t, y, p: {"signal": p["gain"] * y["B"] + p["z"]},
+        on_event=lambda t, y, p: {"A": y["A"] * p["kept"] + p["k"]},
+    )
+    table = pd.DataFrame(
+        {"t": [1, 2, 3], "F": [0, 1, 0], "A": [0.6, 0.9, 0.8], "signal": [3, 3.5, 4]}
+    )
+    experiments = read_experiments(
+        model.structure, [table, table[:2]], "t", None, pd.DataFrame({"t": [1.5], "kept": [0.5]})
+    )
+    rng = np.random.default_rng(0)
+    misfit, fit = fit_experiments(
+        model.structure,
+        experiments,
+        sigma=None,
+        optimizer="lm",
+        max_iter=1,
+        learning_rate=0,
+        rng=rng,
+    )
+    vector, misfit.rtol = fit.parameters + rng.normal(0, 0.05, len(fit.parameters)), 1e-7
+    residuals, jacobian = misfit.linearize(vector)
+    steps = 1e-4 * np.eye(len(vector))
+    differences = (
+        np.array([misfit.trial(vector + d) - misfit.trial(vector - d) for d in steps]).T / 2e-4
+    )
+    np.testing.assert_allclose(jacobian, differences, atol=1e-4)
+    tensor = torch.tensor(vector, requires_grad=True)
+    misfit.differentiable(tensor).square().sum().backward()
+    np.testing.assert_allclose(tensor.grad, 2 * residuals @ differences, rtol=2e-3, atol=1e-3)
+
+
+def test_adam_trains_a_pure_neural_ode():
+    model = hq.HybridODE(lambda t, y, p: {}, INITIAL, correct=list(INITIAL), hidden=(4,))
+    losses = model.fit(
+        measured(0)[::5], optimizer="adam", max_iter=40, learning_rate=0.05
+    ).history_["mse"]
+    assert losses.min() < losses[0] / 30
+    assert model.sse_ / 21 == pytest.approx(losses.min(), rel=0.01)
+
+
+def test_plots_and_summaries_show_names_as_typed():
+    name = "<b>$x"
+    table = TRUTH[["t", "A"]].rename(columns={"A": name})
+    model = hq.HybridODE(lambda t, y, p: {}, {name: 1}, correct=[name], hidden=(3,)).fit(table)
+    assert "<b>" not in model._repr_html_()
+    assert name in repr(model)
+    fit, terms = model.plot(), model.plot_network()
+    for figure in fit, terms:
+        figure.canvas.draw()
+        plt.close(figure)
+    np.testing.assert_array_equal(fit.axes[0].lines[1].get_ydata(), table[name])
+    x, rate = terms.axes[0].lines[0].get_data()
+    np.testing.assert_allclose(rate, -0.7 * x, atol=0.01)
