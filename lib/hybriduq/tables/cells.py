@@ -24,6 +24,7 @@ _LONE_NUMBER = re.compile(
     r"""(?mx) ^[ "]*[-+]?[\d.]+(,\d+)?[ "]*[;\t] | (?<!,)[;\t][ "]*[-+]?[\d.]+(,\d+)?[ "]*([;\t]|$)
     | ^[ ]*-?\d+(,\d+)?([ ]+-?\d+(,\d+)?([eE][-+]?\d+)?)+[ ]*$"""
 )
+_COMMAS = re.compile(r"\d,[\d.]*,|\d,\d+\.\d")  # that cannot be decimal marks
 _ONE_COLUMN = re.compile(r"(?![-+\d])[^\n,;\t]+(?:\n[-+]?\d*+[.,]?+\d*+(?:[eE][-+]?\d+)?)++")
 
 
@@ -57,8 +58,7 @@ def read_cells(path: Path, sep: str | None, encoding: str | None, sheet: str | i
     text = unicodedata.normalize("NFC", text).translate({0: None, 0xA0: " ", 0x202F: " "})
     sep = sep or _separator(text)
     if sep == " ":
-        # In aligned columns, a unit in brackets belongs to the name before it.
-        text = re.sub(r"(?<=[^\s\])]) (?=[\[(])", "\x1f", re.sub(r"(?m)^ +| +$", "", text))
+        text = _join_names(re.sub(r"(?m)^ +| +$", "", text))
     reader = csv.reader(io.StringIO(text), delimiter=sep, skipinitialspace=True)
     rows: list[list[str]] = []
     try:
@@ -78,14 +78,27 @@ def _separator(text: str) -> str:
         return ";"
     # The end of the file is data, however long the export details at its top.
     lines = [line.strip(" ") for line in text[-50_000:].splitlines() if line.strip(" \t,;")][-40:]
-    commas_in_numbers = 2 * sum(bool(_LONE_NUMBER.search(line)) for line in lines) >= max(
-        sum(bool(re.search(r"\d", line)) for line in lines), 1
-    )
+    numeric = [line for line in lines if re.search(r"\d", line)]
+    lone = [line for line in numeric if _LONE_NUMBER.search(line) and not _COMMAS.search(line)]
+    commas_in_numbers = lone and 2 * len(lone) >= len(numeric)
     sample = re.sub(" +", " ", "\n".join(lines))
     dialect = clevercsv.Detector().detect(sample, ";\t " if commas_in_numbers else ",;\t| ")
     if dialect is None:
         raise ValueError("its separator is unclear. Pass sep=, such as ',' or ';' or ' '.")
     return dialect.delimiter or ";"  # one column, in which a comma is a decimal mark
+
+
+def _join_names(text: str) -> str:
+    """Protect the spaces inside the names of aligned columns, as in ``Conc A (g/L)``."""
+    width = len(text.rstrip().rpartition("\n")[2].split())
+
+    def join(line: re.Match[str]) -> str:
+        names = re.split("  +", line[0])
+        if len(names) == width:
+            return " ".join(name.replace(" ", "\x1f") for name in names)
+        return re.sub(r"(?<=[^\s\])]) (?=[\[(])", "\x1f", line[0])
+
+    return re.sub(r'(?m)^[^-+.\d"\n][^"\n]*$', join, text)
 
 
 def _check_quotes(row: list[str], sep: str, number: int) -> None:

@@ -159,7 +159,7 @@ def _find_header(head: Sequence[_Row], numeric: set[int]) -> _Row | None:
 
 def _no_names(row: _Row) -> str:
     return (
-        f"row {row.number} ({row}) could be column names or data. Pass header={row.number} for"
+        f"row {row.number} ({row}) could be column names or data. Pass header= with the row of"
         " names, or header=False if there are none."
     )
 
@@ -207,7 +207,7 @@ def _check_widths(table: Structure, sep: str) -> None:
     for number, row in zip(table.numbers, table.rows, strict=True):
         if len(row) != width and (sep == " " or any(map(is_value, row[width:]))):
             cause = {
-                " ": "With spaces between columns, names cannot hold spaces and blanks need NA. ",
+                " ": "Blanks need NA, and names with spaces need wider gaps between them. ",
                 ",": "If its commas are decimal marks, pass sep=';' (also for a single column). ",
             }.get(sep, "")
             raise ValueError(

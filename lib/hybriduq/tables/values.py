@@ -123,9 +123,11 @@ def convert(
         if (column := numeric.get(name)) is None:
             converted[name] = _other(name, cells, rows, dayfirst)
             continue
+        # With nothing else to go by the mark is a point, but 1.200 beside 950 may be thousands.
+        usual = set() if sep == ";" or (sep != "," and np.any(column.values >= 100)) else {"."}
         for i in column.doubtful:
             mark, other = ".," if "." in cells[i] else ",."
-            known = column.marks or marks or ({"."} if sep != ";" else set())
+            known = column.marks or marks or usual
             if known != {mark} and not (known == {other} and mark in grouping):
                 readings = sorted(float(cells[i].translate(s)) for s in _SPELLING.values())
                 raise ValueError(

@@ -121,20 +121,32 @@ def robust_optimum(
             raise ValueError(f"The objective {goal!r} must be one number for each run.")
         return float(values.mean())
 
+    scales: list[float] = []
+
     @functools.cache
-    def margin(u: Unit, theta: Unit) -> tuple[float, float]:
-        """Return the margin's lower quantile, and the share of the sample within the limits."""
+    def margin(u: Unit, theta: Unit) -> tuple[float, float, list[float]]:
+        """Return the margin's lower quantile, the share that passes, and each limit's quantile."""
         outputs = run(u, np.array(theta))
-        gaps = [
-            side * (outputs[name] - limit) / (abs(limit) or 1)
-            for name, limits in specification.items()
-            for side, limit in zip((1, -1), limits, strict=True)
-            if limit is not None and np.isfinite(limit)
-        ]
-        least = np.hstack(gaps).min(axis=1)
-        return float(np.quantile(least, 1 - probability, method="lower")), float(
-            np.mean(least >= 0)
+        gaps = np.array(
+            [
+                (side * (outputs[name] - limit)).min(axis=1)
+                for name, limits in specification.items()
+                for side, limit in zip((1, -1), limits, strict=True)
+                if limit is not None and np.isfinite(limit)
+            ]
         )
+        # In units of its first spread, no limit hides the others from the search.
+        scales[:] = scales or [np.ptp(gap) or abs(gap[0]) or 1.0 for gap in gaps]
+        gaps /= np.array(scales)[:, None]
+        least = gaps.min(axis=0)
+        joint, *each = np.quantile([least, *gaps], 1 - probability, axis=1, method="lower")
+        return joint, float(np.mean(least >= 0)), each
+
+    def slack(u: Unit) -> list[float]:
+        # The joint margin has a kink where limits meet, which their own margins show in advance.
+        margins = [margin(u, theta) for theta in cases]
+        own = [value for *_, each in margins for value in each]
+        return own + [joint for joint, _, each in margins if len(each) > 1 and len(z) > 1]
 
     def worst_case(u: Unit) -> Unit:
         start = min([*sorted(starts), *cases], key=lambda theta: margin(u, theta))
@@ -150,12 +162,12 @@ def robust_optimum(
                 lambda u: sign * objective(u),
                 best,
                 final_radius=1e-3,
-                slack=lambda u: [margin(u, theta)[0] for theta in cases],
+                slack=slack,
             )
             worst = worst_case(best)
             if margin(best, worst)[0] >= 0:
                 break
-        gap, reached = margin(best, worst)
+        gap, reached, _ = margin(best, worst)
         if gap < 0:
             raise ValueError(
                 f"No point was found that meets the specification with probability {probability:g}."
