@@ -17,7 +17,7 @@ import hybriduq as hq
 Array = np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Model:
     """A function of columns, (d, n) to (n, ...), with independent inputs."""
 
@@ -56,7 +56,6 @@ class Model:
         }
 
 
-@dataclass(frozen=True)
 class BoxModel(Model):
     """A model of two inputs, some of them p-boxes or bare intervals."""
 
@@ -152,16 +151,20 @@ def _scipy(kind: str, a: float, b: float, *more: float) -> Any:
         case "trunc-normal":
             return stats.truncnorm((more[0] - a) / b, (more[1] - a) / b, a, b)
         case "trunc-gumbel":
-            gumbel = stats.make_distribution(stats.gumbel_r)() * b + a
-            return _Truncated(stats.truncate(gumbel, *more))
+            return TruncatedGumbel((a, b, *more))
     raise ValueError(f"No scipy form for {kind}.")
 
 
-class _Truncated:
-    """Gives one of scipy's newer distributions the names that the peers call."""
+@dataclass(frozen=True)
+class TruncatedGumbel:
+    """A Gumbel distribution by its mode, scale and two ends."""
 
-    def __init__(self, law: Any) -> None:
-        self.ppf, self.isf, self.support = law.icdf, law.iccdf, law.support
+    parameters: tuple[float, ...]
+
+    def ppf(self, u: Array) -> Array:
+        law = stats.gumbel_r(*self.parameters[:2])
+        low, high = law.cdf(self.parameters[2:])
+        return law.ppf(low + (high - low) * u)
 
 
 def uniform(low: float, high: float) -> Any:

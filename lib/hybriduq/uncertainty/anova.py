@@ -88,13 +88,12 @@ def criteria(parts: Array, variance: Array, floor: ArrayLike = 0, edges: ArrayLi
 
 def measures(parts: Array, d: int, variance: Array) -> Array:
     """Return everything in ``parts`` that ``error`` covers, in its units."""
-    rows = [criteria(parts[: 2 + 2 * d], variance)]
     epistemic, explained = parts[2 + 2 * d : 4 + 2 * d]
-    if explained.any():
-        split = np.stack([epistemic, explained - epistemic, parts[1] - explained]) / variance
-        # As variances and as SDs; the floor keeps a part that is zero from costing endless runs.
-        rows += [split, np.sqrt(np.maximum(split, 0) + 0.01), parts[4 + 2 * d :] / variance]
-    return np.concatenate(rows)
+    aleatoric = (parts[1] - explained) * explained.any()
+    split = np.stack([epistemic, explained - epistemic, aleatoric]) / variance
+    # As variances and as SDs; the floor keeps a part that is zero from costing endless runs.
+    rows = [split, np.sqrt(np.maximum(split, 0) + 0.01), parts[4 + 2 * d :] / variance]
+    return np.concatenate([criteria(parts[: 2 + 2 * d], variance), *rows])
 
 
 def constant_outputs(y: Array, resolution: float) -> Array:

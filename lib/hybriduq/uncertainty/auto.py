@@ -54,9 +54,9 @@ def reference(
     space: Space, runner: Runner, tol: float, budget: int, rng: np.random.Generator
 ) -> Estimate:
     """Sample with no control variate. A small surrogate only proposes where the extremes lie."""
-    check_budget(space, budget - runner.overhead)
+    check_budget(space, runner, budget)
     guide = None
-    if space.k and space.d > (space.ensemble is not None):
+    if space.k:
         pilot = min(budget // 5, 256 * space.members)
         guide = Explorer(space, runner, pilot, rng).explore(tol, hand_over=False)
     return sample(space, runner, tol, budget, rng, guide, control=False)
@@ -76,7 +76,7 @@ class Explorer:
         self.bases = Bases(space)
         self.members = space.members if _crossed(space, budget) else 1
         #: Fewer points could miss a feature of the model altogether.
-        self.least = 64 + 4 * len(self.bases.columns)
+        self.least = 64 + 4 * min(len(self.bases.columns), 50)
         self.t = np.zeros((len(self.bases.columns), 0))
         self._y: list[Array] = []
         self._engines = [qmc.Sobol(space.d + space.k, rng=child) for child in rng.spawn(2)]
@@ -168,10 +168,10 @@ class Explorer:
 
 def _stalls(history: list[tuple[int, float]], target: float) -> bool:
     """Whether the error, at its recent rate, will miss the target even with the most points."""
-    n, error = history[-1]
-    if n < 250 or len(history) < 3:
+    n, error = history[-1][0], min(error for _, error in history[-2:])
+    if n < 250 or len(history) < 2:
         return False
-    before, then = history[-3]
+    before, then = history[-3:][0]
     rate = max(np.log(then / error) / np.log(n / before), 0.5)
     # Convergence often quickens once the runs outnumber the terms that matter.
     return bool(error * (n / MOST) ** (rate + 0.5) > target)

@@ -1,6 +1,7 @@
 """Orthonormal polynomials of each input, over all the values that its box allows."""
 
 import itertools
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -66,7 +67,7 @@ class Basis:
             self.nodes = self._z
             self._a, self._b = np.zeros(DEGREE), np.sqrt(np.arange(DEGREE + 1))
             return
-        x = variable.values(self._z, self._theta[:, None]).ravel()
+        x = self._at_nodes(self._theta).ravel()
         self._scale = _Scale.suited(x, self.weights, float(np.min(low)), variable.random)
         self.nodes = self._scale(x)
         reach = self._scale(
@@ -81,6 +82,12 @@ class Basis:
             following = (self.nodes - self._a[g]) * current - self._b[g] * previous
             self._b[g + 1] = np.sqrt(self.weights @ following**2)
             previous, current = current, following / self._b[g + 1]
+
+    def _at_nodes(self, theta: Array) -> Array:
+        with warnings.catch_warnings():
+            # Some of scipy's quantile functions doubt their last digits seven SDs out.
+            warnings.simplefilter("ignore", RuntimeWarning)
+            return self.variable.values(self._z, theta[:, None])
 
     def coordinate(self, z: Array, x: Array) -> Array:
         """Return the polynomials' argument from an input's score and its physical value."""
@@ -103,7 +110,7 @@ class Basis:
         if theta is self.grid and (degree, tame) in self._on_grid:
             return self._on_grid[degree, tame]
         distinct, where = np.unique(theta, axis=0, return_inverse=True)
-        t = self._scale(self.variable.values(self._z, distinct[:, None]))
+        t = self._scale(self._at_nodes(distinct))
         values = self(np.clip(t, *self._reach) if tame else t, degree)
         values[: TAME_DEGREE + 1] = self(t, min(degree, TAME_DEGREE))
         factors = triangular(np.moveaxis(values, 0, -1), self._inner)[where]

@@ -69,18 +69,24 @@ class Group:
         sample = y[rows][:, columns[self.span[columns] >= self.span.max() / 10]]
         phi, sample = bases(t[:, rows]), sample[:, np.ptp(sample, axis=0) > 0]
 
-        def attempt(kernel: Kernel, warp: bool) -> tuple[float, Posterior]:
-            tuned = tune(phi, sample, kernel, warp, steps=40 if n <= 160 else 20)
+        def attempt(kernel: Kernel, warp: float | None) -> tuple[float, Posterior]:
+            tuned = tune(
+                phi, sample, kernel, warp, steps=40 if n <= 160 else 20 if n <= 400 else 10
+            )
             posterior, weights = Posterior(bases, t, y, tuned, rng), self.span**2
             return posterior.misfit @ weights / max(y.var(axis=0) @ weights, 1e-300), posterior
 
         # A logarithm would stretch a tie at a limit, such as max(0, x) has, without end.
         warp = y.shape[1] == 1 and n > d + 5 and np.isin(y, [0, 1]).sum() == 2
-        misfit, self.posterior = attempt(start or Kernel.initial(d), bool(warp))
-        if misfit > 0.002 and (3 * d < n <= 400 or abs(self.posterior.kernel.warp) > 2):
-            # The evidence has a second peak for rough models, and a warp can mislead it.
-            other, plain = attempt(Kernel.initial(d, rough=n > 3 * d), False)
-            self.posterior = plain if other < misfit else self.posterior
+        fits = [attempt(start or Kernel.initial(d), None if warp else 0)]
+        misfit, kernel = fits[0][0], fits[0][1].kernel
+        if misfit > 3e-4 and abs(kernel.warp) > 4:
+            # One run near the logarithm's pole can pull the warp too far.
+            fits.append(attempt(Kernel.initial(d), kernel.warp * 0.65))
+        if min(fit[0] for fit in fits) > 1e-3 and (3 * d < n <= 400 or abs(kernel.warp) > 1.5):
+            # The evidence has a second peak for rough models.
+            fits.append(attempt(Kernel.initial(d, rough=n > 3 * d), 0))
+        self.posterior = min(fits, key=lambda fit: fit[0])[1]
 
     def by_output(self, squares: Array) -> Array:
         """Sum squares (..., columns), in the posterior's units, over each output's layers."""

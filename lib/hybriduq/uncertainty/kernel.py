@@ -103,18 +103,22 @@ def warped(y: Array, warp: float) -> Array:
     return np.log1p(np.expm1(warp) * y) / warp if warp else y
 
 
-def tune(phi: Array, y: Array, start: Kernel, warp: bool, steps: int) -> Kernel:
-    """Return the most probable kernel for outputs ``y`` (runs, m) in [0, 1]."""
+def tune(phi: Array, y: Array, start: Kernel, warp: float | None, steps: int) -> Kernel:
+    """Return the most probable kernel for outputs ``y`` (runs, m) in [0, 1].
+
+    A ``warp`` of None is tuned too.
+    """
     if not y.size:
         return Kernel.initial(len(phi))
     unit = np.r_[_SHARED_UNITS, np.tile(_OWN_UNITS, len(phi))]
-    unit[5] *= warp
+    origin = start.knobs.copy()
+    if warp is not None:
+        origin[5], unit[5] = warp / _WARP_SCALE, 0
 
     def objective(step: Array) -> tuple[float, Array]:
         value, gradient = loss(origin + step * unit, phi, y)
         return value, gradient * unit
 
-    origin = start.knobs * (unit > 0)
     reach = np.r_[[10] * 5, 4, [10] * (len(unit) - 6)]
     found = optimize.minimize(
         objective,

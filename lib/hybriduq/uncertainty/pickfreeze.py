@@ -50,24 +50,26 @@ class Sequences:
 class Layout:
     """Which coordinates each run of a row takes from B, over the box or at a fixed θ.
 
-    Without ``indices``, a row is only as wide as the variance split needs.
+    ``swapped`` (d,) marks the inputs whose indices are wanted: by default all.
     """
 
-    def __init__(self, space: Space, whole: bool, indices: bool = True) -> None:
+    def __init__(self, space: Space, whole: bool, swapped: Array | None = None) -> None:
         d, k = space.d, space.k
         live = np.array([v.random for v in space.variables] + [whole] * k)
-        groups = [np.r_[np.arange(d), space.owner] == (i if indices else -1) for i in range(d)]
+        self.swapped = np.ones(d, dtype=bool) if swapped is None else swapped
+        owner = np.r_[np.arange(d), space.owner]
+        groups = [(owner == i) & self.swapped[i] for i in range(d)]
         if whole:
             box = np.arange(d + k) >= d
             member = np.arange(d + k) == space.ensemble
-            groups += [box, box | member, *np.eye(d + k, dtype=bool)[d:] & indices]
+            groups += [box, box | member, *np.eye(d + k, dtype=bool)[d:] & self.swapped[owner]]
         blocks = {np.zeros(d + k, dtype=bool).tobytes(): 0}
         blocks.setdefault(live.tobytes(), 1)
 
         def place(mask: Array) -> int:
             return blocks.setdefault((mask & live).tobytes(), len(blocks))
 
-        tied = np.flatnonzero(space.dependent & indices)
+        tied = np.flatnonzero(space.dependent & self.swapped)
         pairs = [(0, 0) if j in tied else (place(g), place(~g)) for j, g in enumerate(groups)]
         self.space, self.b = space, place(live)
         self.masks = np.array([np.frombuffer(block, dtype=bool) for block in blocks])
@@ -147,7 +149,7 @@ class Design:
         self._sums = self._sums + self.layout.sums(y)
         if control is not None:
             self._control = self._control + self.layout.sums(control)
-        if self.theta is None:
+        if self.theta is None and self.layout.swapped.all():
             self._second = self._second + self.layout.second(y) / y.shape[1]
         if sum(kept.size for kept in self.kept) < KEPT_VALUES:
             blocks = max(2, KEPT_VALUES // (4 * y[0].size))

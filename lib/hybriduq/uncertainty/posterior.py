@@ -45,10 +45,14 @@ class Posterior:
 
         weights, warp = kernel.v, self._warp
         if warp:
-            main = ((kernel.v + kernel.w) * (self._phi[:, 1:] @ alpha[:, 0]))[:, :3]
+            effects = (kernel.v + kernel.w) * (self._phi[:, 1:] @ alpha[:, 0])
+            # Cubics fitted at the runs: the effects' own low degrees may lean on wild high ones.
+            seen = np.einsum("ig,ign->in", effects, self._phi[:, 1:])[..., None]
+            cubics = (np.linalg.pinv(self._phi[:, :4].mT) @ seen)[..., 0]
+            main = cubics[:, 1:]
             grams = _weighted_grams(bases, t, warp * main)
             weights = np.maximum(weights, (grams[:, 0, 1:] / grams[:, 0, :1]) ** 2)
-            level = self._centre + alpha.sum()
+            level = self._centre + alpha.sum() + cubics[:, 0].sum()
             trend = level + np.einsum("ig,ign->n", main, self._phi[:, 1:4])[:, None]
             alpha = self._solve(
                 trend + np.expm1(np.minimum(warp * (g - trend), 20)) / warp - self._centre
@@ -100,11 +104,16 @@ class Posterior:
         predicted = self._unwarp(warped(self._y, self._warp) - left_out)[0]
         return (self._y - predicted) / remoteness(self._phi)[:, None]
 
+    @cached_property
+    def drawn(self) -> Array:
+        """The summed variance (m,) of the coefficients."""
+        return self.sigma**2 * np.sum(self.draws**2) / DRAWS
+
     @property
     def misfit(self) -> Array:
-        """The mean square (m,) of the `residuals`, or more if the expansion is out of all range."""
-        excess = np.sum(self.coefficients[1:] ** 2, axis=0) - 1
-        return np.maximum(np.mean(self.residuals**2, axis=0), excess)
+        """A score (m,) to choose between fits: `residuals`, doubt, and variance beyond all runs."""
+        excess = np.sum(self.coefficients[1:] ** 2, axis=0) - 3 * self._y.var(axis=0)
+        return np.mean(self.residuals**2, axis=0) + self.drawn / 2 + np.maximum(excess, 0)
 
     def forecast(self, phi: Array) -> tuple[Array, Array]:
         """Return the mean and the variance (runs, m) of the outputs at new runs."""
@@ -167,7 +176,7 @@ def _weighted_grams(bases: Bases, t: Array, logs: Array) -> Array:
     grams = []
     for basis, seen, log in zip(bases.each.values(), t, logs, strict=True):
         # Far beyond the runs, the exponential of a polynomial means nothing.
-        near = np.clip(basis.nodes, seen.min() - 1.5, seen.max() + 1.5)
+        near = np.clip(basis.nodes, seen.min() - 2, seen.max() + 2)
         h = np.exp(np.clip(log @ basis(near, len(log))[1:], -12, 12))
         grams.append((basis.table * (h * basis.weights)) @ basis.table.T)
     return np.array(grams)

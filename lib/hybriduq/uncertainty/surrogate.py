@@ -8,7 +8,7 @@ import numpy as np
 
 from .anova import Estimate, Known, constant_outputs, criteria, interactions, measures
 from .basis import Bases
-from .box import Extremes, Search
+from .box import NEGLIGIBLE, Extremes, Search
 from .expansion import Expansion
 from .groups import Group, fit_groups, to_layers
 from .posterior import DRAWS
@@ -17,6 +17,8 @@ from .space import Array
 
 #: How many of the least certain outputs have their errors simulated, without and with a box.
 WATCHED, WATCHED_IN_BOX = 5, 2
+#: How closely the search finds an extreme.
+RESOLUTION = 5 * NEGLIGIBLE
 
 
 class Surrogate:
@@ -116,7 +118,7 @@ class Surrogate:
                 self._remainder[j] + 2 * sharp * np.sqrt(self._remainder[j]) + min(gaps[-1], 4e-3)
             )
             worst = np.maximum(worst, self._caution[j] * gaps[:-1] + rest)
-        return max(self.plain_error, self._bound(worst))
+        return max(self.plain_error, self._bound(worst) + RESOLUTION)
 
     @cached_property
     def physical(self) -> Expansion:
@@ -166,8 +168,7 @@ class Surrogate:
     @cached_property
     def _drawn(self) -> Array:
         """The posterior variance of the coefficients, as a share of each output's variance."""
-        scale = self._each(lambda g: g.by_output(g.posterior.sigma**2)) / self._variance
-        return scale * self._each(lambda g: np.sum(g.posterior.draws**2) / DRAWS)
+        return self._each(lambda g: g.by_output(g.posterior.drawn)) / self._variance
 
     @property
     def _tame(self) -> bool:
@@ -203,7 +204,7 @@ class Surrogate:
         n = len(self._y)
         unseen = (8 / n) ** 3 * max(1 - n / 64, 0) * bool(self._groups)
         # Even a near-perfect fit is a guess in the tails beyond the runs.
-        unseen += min(np.sqrt(self._remainder.max()), 2e-4)
+        unseen += min(3 * np.sqrt(self._doubt.max()), 2e-4)
         return float(np.nan_to_num(np.quantile(errors, 0.95), nan=np.inf, posinf=np.inf) + unseen)
 
     def _watched(self, doubt: Array, count: int) -> list[int]:
