@@ -186,3 +186,25 @@ def test_the_temperature_lab_has_three_identifiable_combinations():
     assert model.parameters_["Ua"] == pytest.approx(0.0417, abs=1e-4)
     assert model.rmse_["T1"] < 0.27
     assert model.unidentified_ == ["Ub", "CpH", "CpS"]
+
+
+@pytest.mark.parametrize(
+    ("switched", "true"),
+    [(lambda t, y, p: t > p["at"], 2.6), (lambda t, y, p: y["A"] < p["at"], 1.24)],
+)
+def test_a_lag_time_or_a_threshold_can_be_estimated(switched, true):
+    def rhs(t, y, p):
+        return {"A": -p["k"] * (1 + 2 * switched(t, y, p))}
+
+    def exact(t, k, at):
+        lag = at if true == 2.6 else (1.5 - at) / k
+        return 1.5 - k * t - 2 * k * (t - lag).clip(min=0)
+
+    measured = exact(TIMES, 0.1, true) + np.random.default_rng(0).normal(0, 0.01, len(TIMES))
+    model = hq.HybridODE(rhs, {"A": 1.5}, {"k": 0.15, "at": 1.0}, estimate=["k", "at"])
+    table = model.fit(pd.DataFrame({"t": TIMES, "A": measured})).summary()
+    # Each row that the switch passes puts a corner into the misfit, so compare the nearest optimum.
+    values, covariance = curve_fit(exact, TIMES, measured, table["estimate"])
+    assert (np.abs(table["estimate"] - [0.1, true]) < 4 * table["standard error"]).all()
+    np.testing.assert_allclose(table["estimate"], values, rtol=2e-3)
+    np.testing.assert_allclose(table["standard error"], np.sqrt(np.diag(covariance)), rtol=0.02)

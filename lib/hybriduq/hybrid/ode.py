@@ -10,7 +10,7 @@ import pandas as pd
 
 from .dynamics import report
 from .dynamics.experiments import Experiment, is_several, read_experiments
-from .dynamics.fitting import fit_experiments
+from .dynamics.fitting import fit_experiments, given_noise
 from .dynamics.misfit import Unknowns
 from .dynamics.posterior import laplace
 from .dynamics.prediction import Estimate, Response
@@ -201,7 +201,8 @@ class HybridODE:
             learning_rate=learning_rate,
             rng=np.random.default_rng(self._seed),
         )
-        unknowns, measured, posterior = misfit.unknowns, misfit.data, laplace(misfit, fit)
+        unknowns, measured = misfit.unknowns, misfit.data
+        posterior = laplace(misfit, fit, np.isfinite(given_noise(sigma, measured)))
         self._experiments = experiments
         self._estimate = Estimate(unknowns, fit.parameters, posterior, self._seed + 1)
 

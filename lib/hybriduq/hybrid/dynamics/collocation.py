@@ -16,6 +16,7 @@ from scipy.linalg.lapack import dtbtrs
 
 from .marching import LEAST_STEPS, magnitudes, march
 from .stepping import FLOOR
+from .switches import saltation, suspects
 from .system import System, Values
 from .timeline import Timeline
 
@@ -122,6 +123,21 @@ class _Steps:
             t, p = self.timeline.start[segment], {**self.p, **self.timeline.event_at(segment)}
             found = system.linearize(system.after_event, t, y[events, 0].T, p, size, steps)
             self.after[events], self.after_y[events], self.after_p = found
+
+    def switches(
+        self, system: System, y: np.ndarray, size: np.ndarray, steps: Mapping[str, float]
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the steps in which ``rhs`` may jump, and `saltation` for them; or None."""
+        following = self.segment[1:]
+        joined = (following == self.segment[:-1]) | ~self.timeline.corner[following]
+        step, node, state = suspects(self.f, joined)
+        if not len(step):
+            return None
+        point = 4 * step + node
+        p = {n: v[point] if isinstance(v, np.ndarray) else v for n, v in self.values.items()}
+        reach = self.h[step] * (node < 3) + 1e-3 * self.timeline.durations()[self.segment[step]]
+        before = y[step, node].T, self.f[step, node].T
+        return step, saltation(system, self.t[point], *before, p, state, reach, size, steps)
 
     def matrix(self) -> np.ndarray:
         """Return the derivative of each step's stage equations by its stages, ``(S, 3n, 3n)``."""
@@ -303,6 +319,11 @@ def differentiate(
             forcing[some.events, :, k:] = some.after_p
         forcing[np.isin(some.segment, timeline.firsts), :, :k] = np.eye(n)[:, starts]
         transition = answer.sum(axis=2) @ some.after_y
+        if switches := some.switches(system, path.values[first : first + chunk], size, steps):
+            at, moved = switches
+            transition[at] += moved[..., :n] @ transition[at]
+            forcing[at] += moved[..., :n] @ forcing[at]
+            forcing[at, :, k : k + len(steps)] += moved[..., n:]
         forcing[0] += transition[0] @ carried
         found = _recur(transition, forcing)
         here = (rows >= first) & (rows < first + chunk)

@@ -71,7 +71,7 @@ def _per_table(argument: str, given: Any, count: int) -> list[Any]:
 
 def _read(structure: Structure, time: str, data: Any, initial: Any, events: Any) -> Experiment:
     if isinstance(data, pd.DataFrame | Mapping):
-        table = pd.DataFrame(data)
+        table = pd.DataFrame(data, copy=True)
     elif np.ndim(data) > 1 or isinstance(data, str) or hasattr(data, "__fspath__"):
         raise TypeError(
             "Give a DataFrame (hq.read_table reads one from a file), a list of them, or a "
@@ -137,19 +137,27 @@ def _timed(
     """Return the table without its empty rows, and their times."""
     if time in others:
         raise ValueError(f"time={time!r} is also the name of a state or an input.")
-    label = find_column(table.drop(columns=[n for n in others if n in table]), time)
+    label = (
+        time
+        if time in table
+        else find_column(table.drop(columns=list(others), errors="ignore"), time)
+    )
     if label is None:
         raise ValueError(
             f"The {what} has no time column {time!r}. Its columns are {list(table)}: name one "
             "with time=."
         )
-    if table[[label]].dtypes.iloc[0].kind in "mM":
+    if np.asarray(table[label]).dtype.kind in "mM" or isinstance(
+        table.dtypes[label], pd.DatetimeTZDtype
+    ):
         raise ValueError(
             f"The column {label!r} holds dates or durations. Convert it to the unit of time that "
             "rhs uses, as in (column - start).dt.total_seconds() / 3600."
         )
-    table = table.dropna(how="all")
     times = numeric_column(table, label)
+    if np.isnan(times).any():
+        filled = table.notna().any(axis=1).to_numpy()
+        table, times = table[filled], times[filled]
     if not np.isfinite(times).all():
         row = table.index[~np.isfinite(times)][0]
         raise ValueError(f"Row {row} of the {what} has no finite time in {label!r}.")
@@ -161,9 +169,12 @@ def _columns(
 ) -> dict[str, np.ndarray]:
     """Return the wanted columns that exist. A column "t" never stands in for a state "T"."""
     taken, found = {*wanted, *others}, {}
-    spare = pd.DataFrame(columns=[label for label in table if label not in taken])
+    spare = [label for label in table.columns if label not in taken]
     for name in wanted:
-        if (label := name if name in table else find_column(spare, name)) is not None:
+        label = name if name in table else None
+        if label is None and spare:
+            label = find_column(table[spare], name)
+        if label is not None:
             found[name] = numeric_column(table, label)
             if np.isinf(found[name]).any():
                 raise ValueError(f"The column {label!r} holds an infinite value. Leave it blank.")

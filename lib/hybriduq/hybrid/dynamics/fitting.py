@@ -34,7 +34,7 @@ def fit_experiments(
 ) -> tuple[Misfit, Fit]:
     """Fit the model. The arguments are those of `HybridODE.fit`."""
     data = gather(structure, experiments)
-    noise = _noise(sigma, data, structure.has_network)
+    noise = given_noise(sigma, data) if structure.has_network or sigma is not None else None
     initial = np.array([_initial(structure, experiment) for experiment in experiments])
     timeline = lay_out(structure, experiments).starting_from(initial)
     unknowns, start = _first_guess(Misfit(Unknowns(structure, initial, {}), timeline, data))
@@ -94,10 +94,8 @@ def _best_attempt(
     return replace(more, history=pd.concat([best.history, more.history], ignore_index=True))
 
 
-def _noise(sigma: Any, data: Data, has_network: bool) -> np.ndarray | None:
-    """Return each output's noise, with NaN where it is to be estimated, or None for no weights."""
-    if sigma is None and not has_network:
-        return None
+def given_noise(sigma: Any, data: Data) -> np.ndarray:
+    """Return each output's noise SD from the argument ``sigma``; NaN where it is not given."""
     if sigma is None or (isinstance(sigma, str) and sigma == "estimate"):
         sigma = {}
     given = sigma if hasattr(sigma, "items") else dict.fromkeys(data.names, sigma)

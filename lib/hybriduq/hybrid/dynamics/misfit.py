@@ -46,7 +46,8 @@ class Data:
         linked = (np.diff(self.output) == 0) & (np.diff(self.experiment) == 0)
         products = np.append(residuals[1:] * residuals[:-1] * linked, 0)
         rho = self.mean(products) / np.maximum(self.mean(residuals**2), 1e-300)
-        return np.where(rho > 3 / np.sqrt(np.bincount(self.output)), rho, 0.0)
+        visible = self.mean(residuals**2) > 1e-10 * self.mean(self.values**2)  # not solver error
+        return np.where(visible & (rho > 3 / np.sqrt(np.bincount(self.output))), rho, 0.0)
 
     def redundancy(self, residuals: np.ndarray) -> np.ndarray:
         """Return how many of each output's residuals are worth one independent measurement.
@@ -230,7 +231,7 @@ class Misfit:
         self.accepted.append((vector, residuals))
         # The solver need only be accurate beside the residuals of the best-fitted output.
         misfit = np.sqrt(data.mean(residuals**2) / data.mean(data.values**2).clip(1e-300)).min()
-        self.rtol = float(np.clip(0.01 * misfit, collocation.RTOL, self.rtol))
+        self.rtol = float(np.clip(0.03 * misfit, collocation.RTOL, self.rtol))
         by_initial = np.zeros((len(slopes), len(unknowns.initial), k))
         by_initial[np.arange(len(slopes)), data.experiment] = slopes[:, :k]
         return residuals, np.hstack([by_initial.reshape(len(slopes), -1), slopes[:, k:]])

@@ -30,6 +30,8 @@ class Posterior:
         on the weights, because the network can do their work.
     noise, persistence
         Each output's noise SD, and the correlation of its successive residuals if significant.
+    freedom
+        Degrees of freedom of a typical noise estimate; infinite if the noise was given.
     """
 
     root: np.ndarray
@@ -38,6 +40,7 @@ class Posterior:
     imitated: np.ndarray
     noise: np.ndarray
     persistence: np.ndarray
+    freedom: float
 
     @property
     def standard_errors(self) -> np.ndarray:
@@ -73,8 +76,8 @@ class Posterior:
         return deviations + ((values - deviations[:, entries]) / size) @ gain.T
 
 
-def laplace(misfit: Misfit, fit: Fit) -> Posterior:
-    """Return the posterior at a fit.
+def laplace(misfit: Misfit, fit: Fit, known: np.ndarray) -> Posterior:
+    """Return the posterior at a fit, in which the noise of the outputs ``known`` was given.
 
     Where the residuals contradict the fit's own noise model, by differing between the columns of
     an unweighted fit or by running in streaks, the covariance is the sandwich that allows for it.
@@ -138,7 +141,12 @@ def laplace(misfit: Misfit, fit: Fit) -> Posterior:
         root = root @ (vectors * np.sqrt(values.clip(min=0))) @ vectors.T
     if np.isnan(noise).any():
         root = root * np.nan
-    return Posterior(root, loose, undetermined, imitated & ~undetermined, noise, persistence)
+    spare = np.bincount(data.output, 1 - fit.leverages)[~known]
+    estimates = len(np.unique(noise[~known]))
+    freedom = max(spare.sum() / estimates, 1.0) if estimates else np.inf
+    return Posterior(
+        root, loose, undetermined, imitated & ~undetermined, noise, persistence, freedom
+    )
 
 
 def _column_noise(misfit: Misfit, fit: Fit, influence: np.ndarray) -> np.ndarray:

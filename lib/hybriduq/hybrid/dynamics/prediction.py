@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+from scipy.special import stdtrit
 
 from . import collocation, marching
 from .experiments import Experiment
@@ -78,7 +78,9 @@ class Estimate:
             total = slopes[..., :k] @ by_vector[starts]
             total[..., k * len(unknowns.initial) :] += slopes[..., k:]
             for name, spread in zip(values, self.posterior.spread(total).T, strict=True):
-                half = ndtri((1 + level) / 2) * np.hypot(spread, noise.get(name, 0.0))
+                half = stdtrit(self.posterior.freedom, (1 + level) / 2) * np.hypot(
+                    spread, noise.get(name, 0.0)
+                )
                 least = 0.0 if name in structure.positive and name not in noise else -np.inf
                 columns[f"{name}_lower"] = np.maximum(values[name] - half, least)
                 columns[f"{name}_upper"] = values[name] + half

@@ -18,31 +18,40 @@ def _listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def parameter_table(estimate: Estimate) -> pd.DataFrame:
-    """Return each estimated quantity with its standard error and a remark."""
+def _remarks(estimate: Estimate) -> np.ndarray:
     posterior, unknowns = estimate.posterior, estimate.unknowns
     assert posterior is not None
-    values, errors = estimate.vector[: len(unknowns.names)], posterior.standard_errors
+    values = estimate.vector[: len(unknowns.names)]
     remarks = {
         "not identifiable": posterior.undetermined,
         "confounded with the network": posterior.imitated,
         "at a bound": (values == unknowns.limits).any(axis=0),
-        "poorly determined": errors > np.abs(values) / 2,
+        "poorly determined": posterior.standard_errors > np.abs(values) / 2,
     }
-    remark = np.select(list(remarks.values()), list(remarks), "")
-    columns = {"estimate": values, "standard error": errors, "remark": remark}
-    return pd.DataFrame(columns, index=pd.Index(unknowns.labels, name="parameter"))
+    return np.select(list(remarks.values()), list(remarks), "")
+
+
+def parameter_table(estimate: Estimate) -> pd.DataFrame:
+    """Return each estimated quantity with its standard error and a remark."""
+    assert estimate.posterior is not None
+    errors = estimate.posterior.standard_errors
+    columns = {
+        "estimate": estimate.vector[: len(errors)],
+        "standard error": errors,
+        "remark": _remarks(estimate),
+    }
+    return pd.DataFrame(columns, index=pd.Index(estimate.unknowns.labels, name="parameter"))
 
 
 def identifiability(estimate: Estimate) -> str:
     """Say plainly what the data do not determine."""
-    table, posterior = parameter_table(estimate), estimate.posterior
+    remarks, posterior = _remarks(estimate), estimate.posterior
     assert posterior is not None
     loose = posterior.loose.shape[1]
     sentences = {
         "not identifiable": (
-            f"The data determine only {len(table) - loose} "
-            f"combination{'s' * (len(table) - loose != 1)} of the {len(table)} estimated "
+            f"The data determine only {len(remarks) - loose} "
+            f"combination{'s' * (len(remarks) - loose != 1)} of the {len(remarks)} estimated "
             f"quantities: {{}} cannot be identified, and other values fit as well. Fix {loose} of "
             "them, or measure more."
         ),
@@ -56,13 +65,13 @@ def identifiability(estimate: Estimate) -> str:
     found = [
         sentence.format(_listed(names))
         for remark, sentence in sentences.items()
-        if (names := list(table.index[table["remark"] == remark]))
+        if (names := list(compress(estimate.unknowns.labels, remarks == remark)))
     ]
     if np.isnan(posterior.noise).any():
         found.append(
             "No measurement is left over to judge the noise: give sigma for standard errors."
         )
-    if table.empty:
+    if not len(remarks):
         return "No mechanistic quantity was estimated."
     return " ".join(found) or "The data determine every estimated quantity."
 

@@ -23,7 +23,7 @@ def namespace(array: Any) -> Any:
 
 @dataclass(frozen=True)
 class Branches:
-    """Networks side by side, each with the features that it sees. Their weights and outputs chain."""
+    """Networks side by side, each with the features that it sees. Weights and outputs chain."""
 
     parts: tuple[tuple[Network, list[int]], ...]
 
@@ -39,7 +39,7 @@ class Branches:
             first += network.n_weights
 
     def bind(self, weights: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Return the function from features ``(..., n, d)`` to outputs, for weights ``(..., K)``."""
+        """Return the map from features ``(..., n, d)`` to outputs, for weights ``(..., K)``."""
         split = [(network, seen, network.layers(own)) for network, seen, own in self._each(weights)]
         if len(split) == 1:
             return partial(split[0][0].apply, split[0][2])
