@@ -5,7 +5,15 @@ import importlib
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-TOPICS = ("sensitivity", "coverage", "dynamics", "soft_sensor", "scaling")
+TOPICS = (
+    "sensitivity",
+    "coverage",
+    "dynamics",
+    "soft_sensor",
+    "decanter",
+    "distillation",
+    "scaling",
+)
 COLUMNS = ("job", "ours", "peers", "ratio", "target", "met")
 
 
