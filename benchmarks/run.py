@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 TOPICS = (
@@ -30,6 +31,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.topics).difference(TOPICS):
         parser.error(f"unknown topics: {', '.join(sorted(unknown))}")
+    os.environ["TQDM_DISABLE"] = "1"
     print("|", " | ".join(name.capitalize() for name in COLUMNS), "|")
     print("|" + " --- |" * len(COLUMNS), flush=True)
     for topic in options.topics or TOPICS:
