@@ -6,18 +6,18 @@ with ``max_runs`` so small that it ends the work. The true error is the largest 
 covered if the true error is at most the stated one plus the reference's own accuracy. Tightness
 is the median of stated over true, among the analyses whose true error the reference can resolve.
 
-The error model was set on these models with seeds below 100. Run by ``python -m benchmarks.coverage``.
+The error model was set on these models with seeds below 100.
+Run by ``python -m benchmarks.coverage``.
 """
 
 import sys
 import time
 from typing import Any
 
-import numpy as np
 import pandas as pd
+from benchmarks import models
 
 import hybriduq as hq
-from benchmarks import models
 
 #: The accuracy of each family's references, and the rows that they take (as a power of two).
 ACCURACY = {"smooth": 2e-4, "hard": 1.5e-3, "boxed": 1.5e-3}

@@ -5,12 +5,14 @@ over three seeds. Each tool climbs a ladder of budgets until it meets the target
 is interpolated. We run ``analyze(tol=0, max_runs=N)``. The chaos expansions get scrambled Sobol'
 points and, at each budget, the degree that is best in hindsight: OpenTURNS with LARS and corrected
 leave-one-out selection, chaospy with its default least squares on at most 300 terms. A tool that
-has not met the target at the top of its ladder is credited with that budget.
+has not met the target at the top of its ladder (320 runs for the chaos peers, where LARS gets slow)
+is credited with that budget.
 
 The ten models of the first row played no part in tuning. The trajectory is the 4-aminophenol
 model, four states at 50 times with 20% SD on six inputs. Its time is CPU time at the budget that
 meets the target, first with the closed-form model, then with the cost of one ``solve_ivp`` call
-added for each run. Run by ``python -m benchmarks.sensitivity``.
+added for each run. OpenTURNS gets one seed there.
+Run by ``python -m benchmarks.sensitivity``.
 """
 
 import math
@@ -25,15 +27,15 @@ import chaospy
 import numpy as np
 import openturns as ot
 import pandas as pd
+from benchmarks.models import Array, Model, index_error, published
 from SALib.analyze import sobol as salib_analyze
 from SALib.sample import sobol as salib_sample
 from scipy import integrate, stats
 
 import hybriduq as hq
-from benchmarks.models import Array, Model, index_error, published
 from hybriduq.processes import aminophenol
 
-TARGET, SEEDS = 0.005, range(3)
+TARGET = 0.005
 SET_ASIDE: list[tuple[Any, ...]] = [
     *((name,) for name in ["Borehole", "WingWeight", "OTLCircuit", "Flood", "Sulfur"]),
     *((name,) for name in ["Friedman6D", "Moon3D", "Welch20D"]),
@@ -75,7 +77,7 @@ def _openturns_law(law: Any) -> Any:
         case "truncnorm":  # its infinite end is given as a huge number
             return ot.TruncatedNormal(*law.args[2:], law.ppf(0), law.ppf(1 - 1e-15))
     mode, scale, low, high = law.parameters
-    return ot.TruncatedDistribution(ot.Gumbel(scale, mode), low, high)
+    return ot.TruncatedDistribution(ot.Gumbel(scale, mode), ot.Interval(low, high))
 
 
 @cache
@@ -102,7 +104,7 @@ def openturns(model: Model, runs: int, seed: int, degree: int) -> tuple[Array, A
 def _from_coefficients(degrees: Array, coefficients: Array) -> tuple[Array, Array]:
     """Read the indices off an orthonormal expansion, faster than either peer's own routine."""
     active, energy = (degrees > 0).T, coefficients**2
-    variance = active.any(axis=0) @ energy
+    variance = np.maximum(active.any(axis=0) @ energy, 1e-300)  # LARS may keep only the constant
     return (active & (active.sum(axis=0) == 1)) @ energy / variance, active @ energy / variance
 
 
@@ -158,18 +160,21 @@ TOOLS: dict[str, Tool] = {
 }
 
 
-def climb(tool: Tool, model: Model, reference: dict[str, Array], top: int) -> tuple[float, float]:
+def climb(
+    tool: Tool, model: Model, reference: dict[str, Array], seeds: int = 3
+) -> tuple[float, float]:
     """Return the runs at which a tool meets the target, and its CPU seconds at that rung."""
     d, sampler = len(model.marginals), tool in (salib, scipy_sobol)
-    runs, degree, last = (d + 2) * 256 if sampler else 2 * d + 6, 2, None
+    top = 2**19 if sampler else 2000 if tool is ours else 320
+    runs, degree, last = (d + 2) * 256 if sampler else d + 6, 2, None
 
     def attempt(degree: int) -> tuple[float, int, float]:
         terms = math.comb(d + degree, d)
         if (tool is chaos and terms > min(runs, 300)) or (tool is openturns and terms > 2000):
             return np.inf, degree, 0.0
         start = time.process_time()
-        errors = [index_error(*tool(model, runs, seed, degree), reference) for seed in SEEDS]
-        seconds = (time.process_time() - start) / len(SEEDS)
+        errors = [index_error(*tool(model, runs, seed, degree), reference) for seed in range(seeds)]
+        seconds = (time.process_time() - start) / seeds
         return stats.gmean(np.nan_to_num(errors, nan=1).clip(1e-5)), degree, seconds
 
     while True:
@@ -181,12 +186,10 @@ def climb(tool: Tool, model: Model, reference: dict[str, Array], top: int) -> tu
         if error <= TARGET and last:
             slope = np.log(runs / last[0]) / np.log(last[1] / error)
             return last[0] * (last[1] / TARGET) ** slope, seconds
-        if error <= TARGET or runs >= (2**21 if sampler else top):
+        if error <= TARGET or runs >= top:
             return runs, seconds
-        last, runs = (
-            (runs, error),
-            runs * 2 if sampler else int(runs * (1.8 if error > 0.02 else 1.35)),
-        )
+        last = runs, error
+        runs = runs * 2 if sampler else min(int(runs * (1.8 if error > 0.02 else 1.35)), top)
 
 
 def runs_table(quick: bool) -> pd.DataFrame:
@@ -195,7 +198,7 @@ def runs_table(quick: bool) -> pd.DataFrame:
     for name, *dimension in SET_ASIDE[: 2 if quick else None]:
         model = published(name, *dimension)
         reference = model.reference(16)
-        rows[name] = {key: climb(tool, model, reference, 500)[0] for key, tool in TOOLS.items()}
+        rows[name] = {key: climb(tool, model, reference)[0] for key, tool in TOOLS.items()}
     return pd.DataFrame(rows).T
 
 
@@ -211,7 +214,10 @@ def trajectory_table(quick: bool) -> pd.DataFrame:
         [hq.lognormal(nominal[name], 0.2 * nominal[name]) for name in names],
     )
     reference = model.reference(15)
-    rows = {key: climb(tool, model, reference, 200) for key, tool in TOOLS.items()}
+    rows = {
+        key: climb(tool, model, reference, 1 if tool is openturns else 3)
+        for key, tool in TOOLS.items()
+    }
     table = pd.DataFrame(rows, index=["runs", "closed form"]).T
 
     def slopes(t: float, y: Array) -> list[float]:

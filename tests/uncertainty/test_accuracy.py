@@ -201,5 +201,5 @@ def test_the_evidence_gradient_matches_finite_differences():
     t = rng.normal(size=(3, 25))
     phi, y = Bases(Space(dict.fromkeys("abc", NORMAL)))(t), rng.uniform(size=(25, 1))
     knobs = Kernel.initial(3, rough=True).knobs + rng.normal(0, 0.3, 30)
-    numeric = optimize.approx_fprime(knobs, lambda x: loss(x, phi, y)[0], 1e-6)
-    np.testing.assert_allclose(loss(knobs, phi, y)[1], numeric, atol=2e-3)
+    numeric = optimize.approx_fprime(knobs, lambda x: loss(Kernel(x), phi, y)[0], 1e-6)
+    np.testing.assert_allclose(loss(Kernel(knobs), phi, y)[1], numeric, atol=2e-3)

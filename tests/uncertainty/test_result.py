@@ -63,7 +63,7 @@ def test_names_stay_text_in_pages_and_plots(result):
     bars, band, _ = result.plot()
     bars.figure.canvas.draw()
     widths = [patch.get_width() for patch in bars.patches]
-    assert widths == pytest.approx([0.8, 0.2, 0] * 2, abs=1e-4)
+    assert widths == pytest.approx([0.8, 0.2] * 2, abs=1e-4)
     np.testing.assert_allclose(band.lines[0].get_ydata(), 4 * GRID.ravel(), atol=1e-4)
     plt.close(bars.figure)
 

@@ -147,10 +147,17 @@ def _index_names(result: "Result") -> list[str]:
     return ["First order", "Total"]
 
 
+def _ranked(result: "Result") -> list[int]:
+    """Return the positions of the uncertain inputs, the most influential first."""
+    total = np.nansum(np.asarray(result.total_order).reshape(len(result.inputs), -1), axis=1)
+    order = np.argsort(-total, kind="stable")
+    return [i for i in order if result.inputs[i] not in result.fixed]
+
+
 def _bars(ax: "Axes", result: "Result") -> "Axes":
     from .. import plots
 
-    shown = np.argsort(-np.asarray(result.total_order).ravel(), kind="stable")[:BARS]
+    shown = _ranked(result)[:BARS]
     for j, (field, label) in enumerate(
         zip(["first_order", "total_order"], _index_names(result), strict=True)
     ):
@@ -181,7 +188,7 @@ def _curves(left: "Axes", right: "Axes", result: "Result", band: list[Any], x: A
     first, total = (
         np.asarray(a).reshape(-1, mean.size) for a in (result.first_order, result.total_order)
     )
-    shown = np.sort(np.argsort(-np.nansum(total, axis=1), kind="stable")[:CURVES])
+    shown = sorted(_ranked(result)[:CURVES])
     for i, color in zip(shown, plots.PALETTE, strict=False):
         right.plot(at, first[i], color=color, label=plots.plain(result.inputs[i]))
         right.plot(at, total[i], color=color, linestyle=":")

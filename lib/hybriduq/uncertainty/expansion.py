@@ -8,7 +8,7 @@ import numpy as np
 from .anova import decompose
 from .basis import Bases
 from .space import Array
-from .terms import Lines, closure, products
+from .terms import Lines, closure, products, significant
 
 #: The most numbers in one working array.
 BLOCK = 2**20
@@ -39,12 +39,9 @@ class Expansion:
 
     def pruned(self, share: float, most: int) -> "Expansion":
         """Drop small terms: up to this share of each output's variance, or down to ``most``."""
-        energy = self.coefficients[1:] ** 2
-        energy = energy / energy.sum(axis=0).clip(1e-300)
-        order = np.argsort(energy.max(axis=1))
-        spare = np.searchsorted(np.cumsum(energy[order], axis=0).max(axis=1), share)
-        rows = np.r_[0, 1 + order[max(spare, len(order) - most) :]]
-        rows = closure(self.terms, rows, self.bases.columns)
+        rows = closure(
+            self.terms, significant(self.coefficients**2, share, most), self.bases.columns
+        )
         return replace(self, terms=self.terms[rows], coefficients=self.coefficients[rows])
 
     def of(self, outputs: list[int]) -> "Expansion":

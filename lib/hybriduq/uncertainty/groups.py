@@ -6,13 +6,15 @@ and then the principal deviations, and each layer is fitted like one more output
 
 import numpy as np
 
-from .basis import Bases
+from .basis import DEGREE, Bases
 from .kernel import Kernel, tune
 from .posterior import Posterior
 from .space import Array
 
 #: Up to this many outputs each get their own kernel and warp. More share one.
 SEPARATE = 6
+#: The highest degree of a rough fit in an unbounded input.
+ROUGH_DEGREE = 8
 
 
 def to_layers(y: Array) -> tuple[Array, Array, Array]:
@@ -84,9 +86,18 @@ class Group:
             # One run near the logarithm's pole can pull the warp too far.
             fits.append(attempt(Kernel.initial(d), kernel.warp * 0.65))
         if min(fit[0] for fit in fits) > 1e-3 and (3 * d < n <= 400 or abs(kernel.warp) > 1.5):
-            # The evidence has a second peak for rough models.
-            fits.append(attempt(Kernel.initial(d, rough=n > 3 * d), 0))
+            # The evidence has a second peak for rough models. High degrees would fit them at the
+            # runs and run wild in the tails of an unbounded input.
+            tops = [[DEGREE if basis.bounded else ROUGH_DEGREE] for basis in bases.each.values()]
+            fits.append(attempt(Kernel.initial(d, n > 3 * d, np.arange(DEGREE) < tops), 0))
         self.posterior = min(fits, key=lambda fit: fit[0])[1]
+
+    def coefficients(self, columns: Array | None = None) -> Array:
+        """Return the coefficients (P, layers, outputs) of all outputs, or of one by its columns."""
+        chosen = slice(None) if columns is None else columns
+        c = self.posterior.coefficients[:, chosen] * self.span[chosen]
+        c[0] += self.low[chosen]
+        return c.reshape(len(c), -1, len(self.outputs) if columns is None else 1)
 
     def by_output(self, squares: Array) -> Array:
         """Sum squares (..., columns), in the posterior's units, over each output's layers."""

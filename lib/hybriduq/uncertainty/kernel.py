@@ -40,6 +40,8 @@ _SHARED_UNITS, _OWN_UNITS = [0.4] * 5 + [0.15], [0.4, 0.6, 0.8, 1, 1, 1, 1, 1]
 class Kernel:
     """The prior at given ``knobs``: four shared, the nugget, the warp, and eight for each input.
 
+    ``allowed`` (inputs, DEGREE) can switch degrees off.
+
     Attributes
     ----------
     v, w
@@ -50,20 +52,21 @@ class Kernel:
         The argument of `warped` at which the prior suits the output best.
     """
 
-    def __init__(self, knobs: Array) -> None:
-        self.knobs = knobs
+    def __init__(self, knobs: Array, allowed: Array | bool = True) -> None:
+        self.knobs, self.allowed = knobs, allowed
         own = knobs[6:].reshape(-1, len(_OWN_V))
         self.v = np.exp(np.clip(_CENTRE_V + knobs[:4] @ _SHARED_V + own @ _OWN_V, -80, 8))
         self.w = np.exp(np.clip(_CENTRE_W + knobs[:4] @ _SHARED_W + own @ _OWN_W, -80, 20))
+        self.v, self.w = self.v * allowed, self.w * allowed
         self.nugget = np.exp(min(_NUGGET_CENTRE + _NUGGET_SCALE * knobs[4], 20))
         self.warp = _WARP_SCALE * knobs[5]
 
     @classmethod
-    def initial(cls, d: int, rough: bool = False) -> "Kernel":
+    def initial(cls, d: int, rough: bool = False, allowed: Array | bool = True) -> "Kernel":
         """Return the prior's centre, or a ``rough`` start whose variances decay slowly."""
         knobs = np.zeros(6 + d * len(_OWN_V))
         knobs[[0, 1, 4]] = -np.log(max(d / 8, 1)) / 2, 3 * rough, 1.2 * rough
-        return cls(knobs)
+        return cls(knobs, allowed)
 
     def factors(self, left: Array, right: Array) -> Iterator[Array]:
         """Yield each input's factor of the product."""
@@ -116,7 +119,7 @@ def tune(phi: Array, y: Array, start: Kernel, warp: float | None, steps: int) ->
         origin[5], unit[5] = warp / _WARP_SCALE, 0
 
     def objective(step: Array) -> tuple[float, Array]:
-        value, gradient = loss(origin + step * unit, phi, y)
+        value, gradient = loss(Kernel(origin + step * unit, start.allowed), phi, y)
         return value, gradient * unit
 
     reach = np.r_[[10] * 5, 4, [10] * (len(unit) - 6)]
@@ -128,15 +131,15 @@ def tune(phi: Array, y: Array, start: Kernel, warp: float | None, steps: int) ->
         bounds=optimize.Bounds(*(([[-1], [1]] * reach - origin) / np.maximum(unit, 0.01))),
         options={"maxfun": steps, "ftol": 1e-4, "maxcor": 20},
     )
-    return Kernel(origin + found.x * unit)
+    return Kernel(origin + found.x * unit, start.allowed)
 
 
-def loss(knobs: Array, phi: Array, y: Array) -> tuple[float, Array]:
+def loss(kernel: Kernel, phi: Array, y: Array) -> tuple[float, Array]:
     """Return the negative log posterior of the knobs and its gradient.
 
     Each output has its own scale, at its best value, and the outputs count as one together.
     """
-    kernel, (d, _, n) = Kernel(knobs), phi.shape
+    knobs, (d, _, n) = kernel.knobs, phi.shape
     factors = list(kernel.factors(phi, phi))
     product = reduce(np.ndarray.__imul__, factors[1:], factors[0].copy())
     covariance = product + kernel.additive(phi, phi)

@@ -79,6 +79,11 @@ class Result:
         return list(self._space.names)
 
     @property
+    def fixed(self) -> dict[str, float]:
+        """The values of the inputs that are not uncertain."""
+        return dict(self._space.fixed)
+
+    @property
     def intervals(self) -> list[tuple[str, str]]:
         """``(input, parameter)`` of each epistemic interval; ``"value"`` for a bare pair."""
         return list(self._space.declared)

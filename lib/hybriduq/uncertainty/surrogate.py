@@ -14,6 +14,7 @@ from .groups import Group, fit_groups, to_layers
 from .posterior import DRAWS
 from .scenarios import Scenarios
 from .space import Array
+from .terms import closure, significant
 
 #: How many of the least certain outputs have their errors simulated, without and with a box.
 WATCHED, WATCHED_IN_BOX = 5, 2
@@ -68,10 +69,11 @@ class Surrogate:
     @cached_property
     def expansion(self) -> Expansion:
         """The expansion of every output."""
-        pieces = [
-            self._expand(g, g.posterior.coefficients * g.span, g.low, len(g.outputs))
-            for g in self._groups
-        ]
+        pieces = []
+        for group in self._groups:
+            c = group.coefficients()
+            p, layer = self._select(group, c**2, 1e-16, 12_000)
+            pieces.append(self._expand(group, p, layer, c[p, layer]))
         every = np.concatenate([np.zeros((1, self.space.d), np.int16), *(p.terms for p in pieces)])
         terms, row = np.unique(every, axis=0, return_inverse=True)
         c, start = np.zeros((len(terms), len(self.unit))), 1
@@ -188,7 +190,12 @@ class Surrogate:
         )
         misfit = self._squares.mean(axis=0)
         outliers = np.mean(self._squares**2, axis=0) / misfit.clip(1e-30) / 5
-        return (np.maximum(unresolved, misfit) + outliers + self._dropped) / self._variance
+        outliers = np.minimum(outliers, misfit * min(8, 2000 / len(self._y) + 1))
+        whole = self._each(
+            lambda g: np.sum(g.coefficients().reshape(-1, len(g.outputs))[1:] ** 2, 0)
+        )
+        dropped = self._dropped + np.maximum(whole * (1 - 1e-14) - self._variance, 0)
+        return (np.maximum(unresolved, misfit) + outliers + dropped) / self._variance
 
     @cached_property
     def _doubt(self) -> Array:
@@ -218,23 +225,21 @@ class Surrogate:
         # A rough kernel expects wild tails. The draws are held to a few times the misfit seen.
         seen = 2 * self._squares[:, j].mean() / self._variance[j] + 0.005
         scale = posterior.sigma[columns, None] * np.sqrt(seen / max(self._drawn[j], seen))
-        errors = scale * posterior.draws[:, (np.arange(DRAWS) + 7 * columns[:, None] + j) % DRAWS]
-        c = posterior.coefficients[:, columns, None] + np.pad(errors, [(0, 0), (0, 0), (1, 0)])
-        c = (c * group.span[columns, None]).reshape(len(c), -1)
-        return self._expand(
-            group, c, group.low[columns].repeat(1 + DRAWS), 1 + DRAWS, self._drawn[j] / 100
-        )
+        scale, c = scale[:, 0] * group.span[columns], group.coefficients(columns)
+        energy = c**2 + np.outer(posterior.draws.var(axis=1), scale**2)[..., None]
+        p, layer = self._select(group, energy, min(self._drawn[j] / 100, 1e-5), 2500)
+        turns = (np.arange(DRAWS) + 7 * columns[layer, None] + j) % DRAWS
+        errors = scale[layer, None] * posterior.draws[p[:, None], turns]
+        return self._expand(group, p, layer, c[p, layer] + np.pad(errors, [(0, 0), (1, 0)]))
 
-    def _expand(
-        self, group: Group, c: Array, low: Array, m: int, spare: float = 1e-16
-    ) -> Expansion:
-        """Make the layers of coefficients (P, layers × m) the ensemble's degrees."""
-        c[0] += low
-        terms = np.zeros((len(c), c.shape[1] // m, self.space.d), dtype=np.int16)
-        terms[..., self.bases.columns] = group.posterior.terms[:, None]
-        if self.space.ensemble is not None:
-            terms[..., self.space.ensemble] = np.arange(terms.shape[1])
-        terms = terms.reshape(-1, self.space.d)
-        return Expansion(self.bases, terms, c.reshape(-1, m), self._members).pruned(
-            min(spare, 1e-5), 5000
-        )
+    def _select(self, group: Group, energy: Array, share: float, most: int) -> tuple[Array, ...]:
+        """Return the terms and layers that matter in ``energy`` (P, layers, m), as a closed set."""
+        kept = significant(energy.reshape(-1, energy.shape[2]), share, most)
+        inputs = range(len(self.bases.columns))
+        return closure(group.posterior.terms, kept.reshape(energy.shape[:2]), inputs).nonzero()
+
+    def _expand(self, group: Group, p: Array, layer: Array, c: Array) -> Expansion:
+        """Return the expansion in the group's terms ``p``; a layer is the ensemble's degree."""
+        terms = np.repeat(layer[:, None], self.space.d, axis=1).astype(np.int16)
+        terms[:, self.bases.columns] = group.posterior.terms[p]
+        return Expansion(self.bases, terms, c, self._members)

@@ -3,6 +3,8 @@
 Every set is closed: with a term it holds all terms of lower degrees.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 from scipy import sparse
 
@@ -61,15 +63,25 @@ def parents(terms: Array, column: int) -> Array:
     return np.where(terms[:, column] > 0, found, -1)
 
 
-def closure(terms: Array, rows: Array, columns: list[int]) -> Array:
-    """Return ``rows`` in order, with those of all terms of lower degrees in ``columns``."""
-    kept = np.zeros(len(terms), dtype=bool)
-    kept[rows] = True
+def closure(terms: Array, kept: Array, columns: Iterable[int]) -> Array:
+    """Extend the marks ``kept`` (P, ...) to all terms of lower degrees in ``columns``."""
+    kept = kept.copy()
     for column in columns:
         parent = parents(terms, column)
-        for degree in range(terms[kept, column].max(), 0, -1):
-            kept[parent[kept & (terms[:, column] == degree)]] = True
-    return np.flatnonzero(kept)
+        for degree in range(terms[:, column].max(), 0, -1):
+            rows = np.flatnonzero(terms[:, column] == degree)
+            kept[parent[rows]] |= kept[rows]
+    return kept
+
+
+def significant(energy: Array, share: float, most: int) -> Array:
+    """Mark the first term, and at most ``most`` that hold all but a share of ``energy`` (P, m)."""
+    energy = energy[1:] / energy[1:].sum(axis=0).clip(1e-300)
+    order = np.argsort(energy.max(axis=1))
+    spare = np.searchsorted(np.cumsum(energy[order], axis=0).max(axis=1), share)
+    kept = np.ones(1 + len(energy), dtype=bool)
+    kept[1 + order[: max(spare, len(order) - most)]] = False
+    return kept
 
 
 class Lines:
