@@ -116,3 +116,12 @@ def test_the_width_search_scores_held_out_rows_and_avoids_too_few_neurons():
     assert len(search.trials) == 7 and search.best > 3
     errors = model.set_params(hidden=(search.best,)).fit(x[:45], y[:45]).predict(x[45:]) - y[45:]
     assert search.trials["rmse"].min() == pytest.approx(np.sqrt(np.mean(errors**2)))
+
+
+def test_a_broken_correlation_is_outside_however_many_other_inputs_there_are():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(600, 7))
+    x[:, 6] = x[:, 0] + rng.normal(0, 0.02, 600)
+    region = Region(x[:100])
+    assert region.inside(x[100:]).mean() > 0.98
+    assert not region.inside(np.array([[0.5] * 6 + [0.75]]))[0]

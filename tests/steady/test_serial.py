@@ -99,3 +99,16 @@ def test_a_constant_latent_quantity_keeps_its_uncertainty():
     z, std = hq.SerialHybrid(lambda X, z: z).fit(X[:100], y).latent(X, return_std=True)
     np.testing.assert_allclose(z, y.mean(), atol=0.05)
     np.testing.assert_allclose(std, y.std() / 10, rtol=0.35)
+
+
+@pytest.mark.parametrize("energy", [3e3, 1e4, 3e4])
+def test_a_latent_temperature_in_an_exponent_is_found(energy):
+    temperature = 330 + 3 * X[:60, 1]
+    y = np.exp(energy / 335 - energy / temperature)
+    model = hq.SerialHybrid(lambda X, z: torch.exp(energy / 335 - energy / z), max_iter=40)
+    np.testing.assert_allclose(model.fit(X[:60], y).latent(X[:60])[:, 0], temperature, atol=0.2)
+
+
+def test_a_fit_that_ends_against_nan_says_so():
+    with pytest.warns(UserWarning, match="latent_bounds"):
+        hq.SerialHybrid(lambda X, z: z.sqrt()).fit(X[:60], X[:60, 1] - 1)

@@ -69,3 +69,14 @@ def test_sizes_beyond_the_limits_are_refused():
         hq.SoftSensor().fit(np.ones((100_001, 1)), np.ones(100_001))
     with pytest.raises(ValueError, match="minimum of 5"):
         hq.SoftSensor().fit(np.eye(4), np.ones(4))
+
+
+def test_copied_rows_and_a_wild_measurement_leave_the_intervals_sensible():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(340, 3))
+    y = np.sin(3 * x[:, 0]) + x[:, 1] + rng.normal(0, 0.05, 340)
+    both = np.column_stack([y, y + 10 * (np.arange(340) == 3)])
+    sensor = hq.SoftSensor().fit(np.tile(x[:40], (3, 1)), np.tile(both[:40], (3, 1)))
+    mean, std = sensor.predict(x[40:], return_std=True)
+    assert np.mean(np.abs(mean[:, 0] - y[40:]) < 1.96 * std[:, 0]) > 0.88
+    assert np.median(std[:, 1]) < 2 * both[:40, 1].std()

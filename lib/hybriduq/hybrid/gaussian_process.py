@@ -132,7 +132,7 @@ class GaussianProcesses:
             plan = [(kernel, block, np.arange(n)) for block in blocks]
 
         self._means, self._spreads = [], []
-        total, count, self.held_out_variance = np.zeros((3, n))
+        total, count = np.zeros((2, n))
         for kernel, block, scored in plan:
             precision = kernel.precision(x[block])
             dual = precision @ y[block]
@@ -143,12 +143,9 @@ class GaussianProcesses:
             count[scored] += 1
             if block[0] == 0:  # the other blocks are spread alike, so one gives the variance
                 self._spreads.append((kernel, x[block], precision))
-                left_out = scored[scored < len(block)]
-                self.held_out_variance[left_out] = 1 / precision.diagonal()[left_out]
         self.held_out = total / count
-        rest = len(plan[0][1])
-        if rest < n:
-            self.held_out_variance[rest:] = self.variance(x[rest:])
+        within = np.mean([1 / precision.diagonal() for *_, precision in self._spreads], axis=0)
+        self.held_out_variance = np.append(within, self.variance(x[len(within) :]))
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         """The mean at each row of ``x``."""

@@ -67,11 +67,22 @@ class Link:
         grids = [np.arange(-28.0, 28.5, 0.5) if b else signed for b in self.is_bounded]
         best = np.where(self.is_bounded, 0.0, 1.0)
 
+        def along(i: int, grid: np.ndarray) -> np.ndarray:
+            return np.array([misfit(np.where(np.arange(len(best)) == i, u, best)) for u in grid])
+
         def scan(i: int) -> None:
-            grid = np.append(grids[i], best[i])
-            misfits = np.array([misfit(np.where(np.arange(len(best)) == i, u, best)) for u in grid])
-            # Of nearly equal constants take the mildest: the others lie where z saturates.
-            best[i] = grid[np.where(misfits <= 1.05 * misfits.min(), np.abs(grid), np.inf).argmin()]
+            grid = np.unique(np.append(grids[i], best[i]))
+            misfits = along(i, grid)
+            # Of nearly equal constants take the mildest that has any effect: the others lie where
+            # z or the white box saturates.
+            slopes = np.nan_to_num(np.abs(np.gradient(misfits)), posinf=0)
+            good = misfits <= 1.05 * misfits.min()
+            lively = good & (slopes > 1e-9 * misfits)
+            k = np.where(lively if lively.any() else good, np.abs(grid), np.inf).argmin()
+            best[i] = grid[k]
+            if not self.is_bounded[i]:  # a factor of two is a long way in an exponent
+                fine = grid[k] * np.geomspace(0.45, 2.2, 25)
+                best[i] = fine[along(i, fine).argmin()]
 
         def linearize(free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             base, shifts = residuals(free), 1e-6 * np.where(free, np.abs(free), 1e-3)

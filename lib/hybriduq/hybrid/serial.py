@@ -1,5 +1,6 @@
 """The serial hybrid of the electrosynthesis paper: a network feeds a white box."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -7,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 from ..tables import find_column
 from .bayesian_mlp import best_of_starts, hedged, in_batches, regression
@@ -127,6 +129,14 @@ class SerialHybrid(TableRegressor):
             fit = best_of_starts(problem, network, rng, y.size, self.max_iter or 200)
         else:
             fit = levenberg_marquardt(problem, max_iter=self.max_iter or 200)
+        outputs = torch.tensor(network(fit.parameters, scaled))
+        if not all(through(outputs + shift).isfinite().all() for shift in (-0.01, 0.01)):
+            warnings.warn(
+                "Training stopped where white_box turns NaN or infinite, so the fit may be poor. "
+                "Give latent_bounds that keep z where white_box is defined.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
         self.fit_, self.noise_ = hedged(problem, fit), fit.noise * unit
         self.n_weights_, self.gamma_ = network.n_weights, fit.gamma
         self.history_, self.n_iter_ = fit.history, len(fit.history)

@@ -1,4 +1,4 @@
-"""A default regressor for small process tables: several kinds of model, weighted by their errors."""
+"""A default regressor for process tables: several kinds of model, weighted by their errors."""
 
 from typing import Any, Self
 
@@ -27,7 +27,7 @@ class SoftSensor(TableRegressor):
     measurement, and averages the models with the weights that make those errors smallest. The same
     errors calibrate its intervals.
 
-    It takes 5 to 100,000 rows, up to 2,000 inputs and 3 million cells. Outputs are fitted one by one.
+    It takes 5 to 100,000 rows, 2,000 inputs and 3e6 cells. Each output is fitted alone.
 
     Parameters
     ----------
@@ -127,6 +127,11 @@ class _Stack:
     """The weighted members for one standardised output, whose rows are in random order."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> None:
+        # Where repeated inputs always repeat their output, the rows are copies and not replicates.
+        # A copy would give its held-out twin away.
+        _, first, twin = np.unique(x, axis=0, return_index=True, return_inverse=True)
+        if len(first) >= 5 and (y == y[first[twin]]).all():
+            x, y = x[np.sort(first)], y[np.sort(first)]
         n = len(y)
         trees = ExtraTreesRegressor(25 if n <= 2000 else 10, min_samples_leaf=1 + n // 10_000)
         boosting = HistGradientBoostingRegressor(
