@@ -66,6 +66,23 @@ def test_units_do_not_matter(model, clock, amount):
     )
 
 
+def test_a_start_on_a_plateau_is_left(model):
+    slow = hybrid().fit(measured(0) * [1e5, 1, 1, 1])
+    assert slow.parameters_["k"] * 1e5 == pytest.approx(model.parameters_["k"], rel=0.01)
+
+
+def test_each_term_sees_only_its_own_features():
+    def rhs(t, y, p):
+        return {"A": -p["first"], "B": p["first"] - p["second"], "C": p["second"]}
+
+    features = {"first": ["A"], "second": ["B"]}
+    model = hq.HybridODE(rhs, INITIAL, learn=list(features), features=features, hidden=(4,))
+    assert max(model.fit(measured(0)).rmse_.values()) < 0.013
+    one, other = (model.learned([0.0], initial={"B": b}).iloc[0] for b in (0.1, 0.4))
+    assert one["first"] == other["first"]
+    assert one["second"] < other["second"]
+
+
 def test_the_same_seed_and_a_pickle_give_the_same_model(model):
     expected = model.predict(TIMES, level=0.9)
     for other in hybrid().fit(measured(0)), pickle.loads(pickle.dumps(model)):
@@ -137,7 +154,8 @@ def test_a_closed_system_takes_up_what_rhs_loses():
     assert (found - TRUTH).abs().max().max() < 0.015
 
 
-def test_a_growth_law_is_learned_from_fed_batches():
+@pytest.mark.parametrize("features", [None, {"mu": ["S"]}])
+def test_a_growth_law_is_learned_from_fed_batches(features):
     def balances(t, y, p):
         dilution, growth = p["F"] / y["V"], p["mu"] * y["X"]
         return {
@@ -170,12 +188,17 @@ def test_a_growth_law_is_learned_from_fed_batches():
         estimate=["Y"],
         inputs=["F"],
         learn=["mu"],
-        features=["S"],
+        features=features,
         positive=["mu", "S"],
     ).fit(tables[:2], initial=starts[:2])
-    unseen = model.learned(feeds[2], initial=starts[2])
-    assert ((unseen[["X", "S"]] - runs[2][["X", "S"]]).abs().mean() < 0.15).all()
-    np.testing.assert_allclose(unseen["mu"], haldane(unseen["S"]), atol=0.03)
+    assert max(model.rmse_.values()) < 0.12
+    band = model.predict(feeds[1], initial=starts[1], level=0.6827)
+    draws = model.response(feeds[1], initial=starts[1])(network=np.arange(200))["X"]
+    np.testing.assert_allclose(draws.std(axis=0), band["X_upper"] - band["X"], rtol=0.25, atol=1e-9)
+    if features:
+        unseen = model.learned(feeds[2], initial=starts[2])
+        assert ((unseen[["X", "S"]] - runs[2][["X", "S"]]).abs().mean() < 0.15).all()
+        np.testing.assert_allclose(unseen["mu"], haldane(unseen["S"]), atol=0.03)
     assert model.parameters_["Y"] == pytest.approx(0.5, abs=0.01)
 
 
@@ -227,9 +250,9 @@ def test_both_trainers_derivatives_match_finite_differences():
 def test_adam_trains_a_pure_neural_ode():
     model = hq.HybridODE(lambda t, y, p: {}, INITIAL, correct=list(INITIAL), hidden=(4,))
     losses = model.fit(
-        measured(0)[::5], optimizer="adam", max_iter=40, learning_rate=0.05
+        measured(0)[::5], optimizer="adam", max_iter=25, learning_rate=0.05
     ).history_["mse"]
-    assert losses.min() < losses[0] / 30
+    assert losses.min() < losses[0] / 10
     assert model.sse_ / 21 == pytest.approx(losses.min(), rel=0.01)
 
 

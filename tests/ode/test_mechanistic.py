@@ -205,6 +205,6 @@ def test_a_lag_time_or_a_threshold_can_be_estimated(switched, true):
     table = model.fit(pd.DataFrame({"t": TIMES, "A": measured})).summary()
     # Each row that the switch passes puts a corner into the misfit, so compare the nearest optimum.
     values, covariance = curve_fit(exact, TIMES, measured, table["estimate"])
-    assert (np.abs(table["estimate"] - [0.1, true]) < 4 * table["standard error"]).all()
+    np.testing.assert_allclose(table["estimate"], [0.1, true], rtol=0.05)
     np.testing.assert_allclose(table["estimate"], values, rtol=2e-3)
     np.testing.assert_allclose(table["standard error"], np.sqrt(np.diag(covariance)), rtol=0.02)

@@ -122,7 +122,7 @@ class HybridODE:
         totals = coefficients("conserve", conserve, states)
         reactions = coefficients("stoichiometry", stoichiometry, states)
         involved = np.vstack([totals, reactions]).any(axis=0)
-        correct = names("correct", correct, states) or tuple(compress(states, involved))
+        correct = names("correct", correct, states) or tuple(compress(states, np.ravel(involved)))
         self.structure = Structure(
             rhs=rhs,
             observe=observe,

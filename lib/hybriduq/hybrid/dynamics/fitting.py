@@ -37,7 +37,9 @@ def fit_experiments(
     noise = given_noise(sigma, data) if structure.has_network or sigma is not None else None
     initial = np.array([_initial(structure, experiment) for experiment in experiments])
     timeline = lay_out(structure, experiments).starting_from(initial)
-    unknowns, start = _first_guess(Misfit(Unknowns(structure, initial, {}), timeline, data))
+    # A state that is held at zero hides how far the network is from keeping it there itself.
+    relaxed = replace(structure, overdraft=structure.has_network)
+    unknowns, start = _first_guess(Misfit(Unknowns(relaxed, initial, {}), timeline, data))
 
     def pulled(unknowns: Unknowns) -> Misfit:
         return Misfit(
@@ -52,14 +54,27 @@ def fit_experiments(
             f"{unknowns.labels}. Estimate fewer, or add data."
         )
     check_size(len(data.values), len(start))
-    misfit = Misfit(unknowns, timeline, data)
+    strict = Misfit(replace(unknowns, structure=structure), timeline, data)
     if optimizer == "adam":
-        problem = misfit.problem(start, noise)
-        return misfit, adam(problem, epochs=max_iter or 600, learning_rate=learning_rate)
+        problem = strict.problem(start, noise)
+        return strict, adam(problem, epochs=max_iter or 600, learning_rate=learning_rate)
 
-    return misfit, _best_attempt(
+    misfit = Misfit(unknowns, timeline, data) if relaxed.overdraft else strict
+    fit = _best_attempt(
         misfit, _attempts(partial(pulled, unknowns), start, noise, rng), noise, max_iter
     )
+    if not (fit.converged or max_iter):
+        fit = _resume(misfit, fit, noise, MORE_ITERATIONS)
+    path = strict.path = misfit.solve(fit.parameters)[0]
+    strict.rtol, lowest = misfit.rtol, path.values.min(axis=(0, 1)) / path.size[:, 0]
+    if relaxed.overdraft and (lowest[structure.mask(structure.positive)] < -1e-6).any():
+        fit = _resume(strict, fit, noise, max_iter or FIRST_ITERATIONS)
+    return strict, fit
+
+
+def _resume(misfit: Misfit, fit: Fit, noise: np.ndarray | None, max_iter: int) -> Fit:
+    more = levenberg_marquardt(misfit.problem(fit.parameters, noise), max_iter=max_iter, warm=fit)
+    return replace(more, history=pd.concat([fit.history, more.history], ignore_index=True))
 
 
 def _best_attempt(
@@ -86,12 +101,7 @@ def _best_attempt(
             break
     if not fits:
         raise SimulationError(f"The fit cannot start from these values. {failure}") from failure
-    if best.converged or max_iter:
-        return best
-    more = levenberg_marquardt(
-        misfit.problem(best.parameters, noise), max_iter=MORE_ITERATIONS, warm=best
-    )
-    return replace(more, history=pd.concat([best.history, more.history], ignore_index=True))
+    return best
 
 
 def given_noise(sigma: Any, data: Data) -> np.ndarray:
@@ -148,8 +158,8 @@ def _add_network(
         weights = np.where(spread > 0, spread, spread.max() or 1.0)
         try:
             fit = _train(pulled, start, weights, ROUGH_ITERATIONS)
-            if _idle(pulled, fit).any():
-                raise SimulationError("A parameter has no effect here.")
+            if _is_hopeless(pulled, fit):
+                raise SimulationError("The fit is stuck on a plateau.")
         except SimulationError:
             start = _search(pulled, start)
             fit = _train(pulled, start, weights, ROUGH_ITERATIONS)
@@ -245,7 +255,7 @@ def _idle(misfit: Misfit, fit: Fit) -> np.ndarray:
         / np.where(spread > 0, spread, np.inf)[:, None]
     )
     free = (values != unknowns.limits).all(axis=0) & np.isin(unknowns.names, list(unknowns.scales))
-    return free & (change.max(axis=0) < 1e-4)
+    return free & (change.max(axis=0) < 1e-3)
 
 
 def _unexplained(misfit: Misfit, fit: Fit) -> np.ndarray:

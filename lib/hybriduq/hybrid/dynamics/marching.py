@@ -33,14 +33,16 @@ def simulate(system: System, timeline: Timeline, p: Values, y0: np.ndarray) -> n
     try:
         return march(system, timeline, p, y0[None], RTOL, set(wanted))[1][where]
     except StalledError:
-        if y0.shape[1] == 1:
+        if y0.shape[1] <= 2:
             raise
-    # Members that each need short steps at a time of their own do better apart.
+    # Members that each need short steps at a time of their own do better apart. Twins stay together.
     parts = []
-    for half in np.array_split(np.arange(y0.shape[1]), 2):
+    for half in np.split(np.arange(y0.shape[1]), [(y0.shape[1] + 2) // 4 * 2]):
         some = {n: v[half] if isinstance(v, np.ndarray) else v for n, v in p.items()}
-        drawn = None if system.deviations is None else system.deviations[half]
-        parts.append(simulate(replace(system, deviations=drawn), timeline, some, y0[:, half]))
+        own = (
+            replace(system, weights=system.weights[half]) if np.ndim(system.weights) > 1 else system
+        )
+        parts.append(simulate(own, timeline, some, y0[:, half]))
     return np.concatenate(parts, axis=-1)
 
 

@@ -16,9 +16,10 @@ from .experiments import Experiment
 from .misfit import Unknowns
 from .posterior import Posterior
 from .structure import COUPLED, NETWORK
-from .system import stacked
+from .system import System, stacked
 from .timeline import lay_out
 
+TANGENT = 0.01  # the share of a posterior draw from which its effect is extrapolated
 MEMBERS = 4096  # solved together: larger batches leave the processor's cache
 
 
@@ -139,19 +140,33 @@ class Response:
 
     def _batch(self, given: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
         unknowns, structure = self.estimate.unknowns, self.estimate.unknowns.structure
-        system, values = unknowns.unpack(self.estimate.vector)[0], dict[str, Any](self.defaults)
-        if NETWORK in given or COUPLED in given:
-            deviations, m = self._deviations(given, count), len(unknowns.names)
-            system = replace(system, deviations=deviations[:, m:])
-            moved = dict(zip(unknowns.names, deviations.T, strict=False))
-            moved |= dict(zip(structure.states, self.by_vector @ deviations.T, strict=True))
-            for name in structure.estimate:
-                values[name] = np.clip(values[name] + moved[name], *structure.limits(name))
-        values |= given
+        system, values = unknowns.unpack(self.estimate.vector)[0], self.defaults | given
         structure.check_initial(values)
+        if NETWORK not in given and COUPLED not in given:
+            return self._solve(system, values, count)
+
+        # The posterior describes the model linearised in the fitted vector; the model itself would
+        # leave the data at such a draw. So extrapolate from solves a little to either side.
+        deviations, m = self._deviations(given, count), len(unknowns.names)
+        moved = dict(zip(unknowns.names, deviations.T, strict=False))
+        moved |= dict(zip(structure.states, self.by_vector @ deviations.T, strict=True))
+        share = np.tile([-TANGENT, TANGENT], count)  # twins share their steps and errors
+        twins = values | {name: runs.repeat(2) for name, runs in given.items()}
+        for name in structure.estimate:
+            base = values[name] - moved[name] * (name in given)
+            twins[name] = base.repeat(2) + share * moved[name].repeat(2)
+        weights = system.weights + share[:, None] * deviations[:, m:].repeat(2, axis=0)
+        outputs = self._solve(replace(system, weights=weights), twins, 2 * count)
+        for name, rows in outputs.items():
+            drawn = (rows[::2] + rows[1::2]) / 2 + (rows[1::2] - rows[::2]) / (2 * TANGENT)
+            outputs[name] = drawn.clip(min=0) if name in structure.positive else drawn
+        return outputs
+
+    def _solve(self, system: System, values: dict[str, Any], count: int) -> dict[str, np.ndarray]:
+        structure = system.structure
         y0 = np.array([np.broadcast_to(values[name], count) for name in structure.states])
         p = {n: v for n, v in values.items() if n not in (*structure.states, NETWORK, COUPLED)}
-        timeline = self.timeline.without([name for name in structure.inputs if name in given])
+        timeline = self.timeline.without([name for name in structure.inputs if name in values])
         states = marching.simulate(system, timeline, p, y0)
         if structure.observe is None:
             flat = system.observed(0.0, states.transpose(1, 2, 0).reshape(len(y0), -1), p)

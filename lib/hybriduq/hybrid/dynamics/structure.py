@@ -62,7 +62,8 @@ class Structure:
     """`HybridODE`'s arguments in checked form.
 
     ``views`` holds the features of each learned term, and of the corrections. ``totals`` and
-    ``reactions`` have a row for each total or reaction.
+    ``reactions`` have a row for each total or reaction. With ``overdraft``, positive states may
+    go negative, although the user's functions still see zero.
     """
 
     rhs: Equations
@@ -83,6 +84,7 @@ class Structure:
     closed: bool
     hidden: tuple[int, ...]
     t0: float | str
+    overdraft: bool = False
 
     def __post_init__(self) -> None:
         if not self.initial:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .structure import Structure
-from .terms import TANGENT, Terms, namespace
+from .terms import Terms, namespace
 
 Values = Mapping[str, Any]  # parameters and inputs by name: numbers, or one value per point
 
@@ -28,28 +28,24 @@ class System:
     ----------
     terms
         Without them the network is off, and learned terms are read from ``p``.
-    deviations
-        ``(n_points, K)``: a posterior draw of the weights for each point, less ``weights``.
+    weights
+        ``(K,)``, or ``(n_points, K)`` to give each point its own.
     """
 
     structure: Structure
     terms: Terms | None = None
     weights: Any = None
-    deviations: np.ndarray | None = None
 
     @cached_property
-    def _bound(self) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
+    def _outputs(self) -> Callable[[Any], Any]:
         assert self.terms is not None
-        bind, weights = self.terms.network.bind, torch.as_tensor(self.weights)
-        if self.deviations is None:
-            return bind(weights), None
-        return bind(weights), bind(weights + TANGENT * torch.as_tensor(self.deviations))
+        return self.terms.network.bind(self.weights)
 
     @cached_property
     def positive(self) -> np.ndarray | None:
         """Which states are positive, ``(n_states, 1)``, or None if none is."""
         mask = self.structure.mask(self.structure.positive)
-        return mask[:, None] if mask.any() else None
+        return mask[:, None] if mask.any() and not self.structure.overdraft else None
 
     def physical(self, y: Any) -> Any:
         """Return the states, with the positive ones raised to zero."""
@@ -68,7 +64,7 @@ class System:
         """Return the network's outputs plus ``nudge``, and ``p`` with the learned terms."""
         if self.terms is None:
             return None, p
-        z = self.terms.outputs(self.features(t, y, p), *self._bound) + nudge
+        z = self._outputs(self.features(t, y, p)) + nudge
         return z, {**p, **self.terms.values(z)}
 
     def _parts(self, t: Any, y: Any, p: Values, nudge: Any) -> tuple[Any, Any, Values]:
@@ -184,6 +180,8 @@ def _call(role: str, structure: Structure, t: Any, y: Any, p: Values) -> Mapping
     tensors = dict(zip(plain, torch.from_numpy(np.array([*plain.values()])).unbind(), strict=True))
     tensors.update((name, _fresh(value)) for name, value in p.items() if name not in plain)
     states = dict(zip(structure.initial, _fresh(y).unbind(), strict=True))
+    if structure.overdraft:
+        states |= {name: states[name].clamp(min=0) for name in structure.positive if name in states}
     try:
         found = getattr(structure, role)(_fresh(t), states, tensors)
     except KeyError as error:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -13,7 +12,6 @@ from scipy.linalg import null_space
 from ..network import Network
 
 GATE = 0.02  # of a positive state's size: below it, the network's demand on that state fades out
-TANGENT = 1e-5  # step along a posterior draw that gives the linearised network
 
 
 def namespace(array: Any) -> Any:
@@ -38,14 +36,25 @@ class Branches:
             yield network, seen, weights[..., first : first + network.n_weights]
             first += network.n_weights
 
-    def bind(self, weights: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Return the map from features ``(..., n, d)`` to outputs, for weights ``(..., K)``."""
-        split = [(network, seen, network.layers(own)) for network, seen, own in self._each(weights)]
-        if len(split) == 1:
-            return partial(split[0][0].apply, split[0][2])
-        return lambda x: torch.cat(
-            [net.apply(layers, x[..., seen]) for net, seen, layers in split], -1
-        )
+    def bind(self, weights: Any) -> Callable[[Any], Any]:
+        """Return the map from features ``(n_points, d)`` to outputs ``(n_outputs, n_points)``.
+
+        ``weights`` is ``(K,)``, or ``(n_points, K)`` with a row for each point.
+        """
+        tensor = torch.as_tensor(weights)  # torch's tanh is twice as fast as numpy's
+        split = [(network, seen, network.layers(own)) for network, seen, own in self._each(tensor)]
+
+        def outputs(features: Any) -> Any:
+            x = torch.as_tensor(features)
+            x = x[:, None] if tensor.ndim > 1 else x
+            if len(split) == 1:  # one network sees every feature, in order
+                z = split[0][0].apply(split[0][2], x)
+            else:
+                z = torch.cat([net.apply(layers, x[..., seen]) for net, seen, layers in split], -1)
+            z = z.reshape(len(features), -1).T
+            return z if isinstance(features, torch.Tensor) else z.numpy()
+
+        return outputs
 
     def jacobian(self, weights: np.ndarray, x: np.ndarray, by_outputs: np.ndarray) -> np.ndarray:
         """Turn derivatives by the outputs ``(n, m, n_outputs)`` into those by the weights."""
@@ -105,18 +114,6 @@ class Terms:
             x[i] = values[name]
         return (x.T - xp.asarray(self.centre)) / xp.asarray(self.width)
 
-    def outputs(self, x: Any, fitted: Callable[..., Any], drawn: Callable[..., Any] | None) -> Any:
-        """Return the outputs ``(n_outputs, n_points)``, linearised towards each point's draw.
-
-        The Laplace posterior describes the linearised network. The network itself, at such weights,
-        would miss the data.
-        """
-        tensor = torch.as_tensor(x)  # its tanh is twice as fast as numpy's
-        z = fitted(tensor)
-        if drawn is not None:
-            z = z + (drawn(tensor[:, None])[:, 0] - z) / TANGENT
-        return z.T if tensor is x else z.numpy().T
-
     def values(self, z: Any) -> dict[str, Any]:
         """Return the learned terms in the user's units."""
         xp, values = namespace(z), {}
@@ -132,7 +129,9 @@ class Terms:
         xp, rates = namespace(z), z[len(self.learned) :]
         if (positive := np.flatnonzero(self.gates)).size:
             # Slowing a whole reaction, not one of its states, keeps the totals.
-            supply = xp.log(xp.tanh(y[positive] / xp.asarray(self.gates[positive])) + 1e-100)
+            supply = xp.log(
+                xp.tanh(y[positive].clip(min=0) / xp.asarray(self.gates[positive])) + 1e-100
+            )
             uses = xp.asarray(np.sign(self.directions[positive].T))
             forward, backward = (-uses).clip(min=0) @ supply, uses.clip(min=0) @ supply
             rates = rates * xp.exp(xp.where(rates > 0, forward, backward))
