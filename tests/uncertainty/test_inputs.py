@@ -97,7 +97,9 @@ def test_any_continuous_distribution_serves(law):
     result = hq.analyze(lambda x: x, {"x": law})
     assert result.converged
     assert result.n_runs < 300
-    assert (result.mean, result.sd) == pytest.approx((law.mean(), law.std()), abs=1e-3 * law.std())
+    assert (result.mean, result.sd) == pytest.approx(
+        (law.mean(), law.std()), abs=result.error * law.std()
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)

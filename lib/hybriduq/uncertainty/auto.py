@@ -19,7 +19,7 @@ MOST, CHOSEN = 2048, 500
 CONSTANT = 512
 #: The largest ensemble that is run in full at each point, and the most output values kept of it.
 MEMBERS, VALUES = 500, 2**25
-#: Models tend to fail far out in an unbounded input. Runs keep within the first number of SDs,
+#: Models tend to fail far out in a tail. Runs keep within the first of these normal scores,
 #: and if that does not settle the result, within the second, which sampling would reach too.
 FURTHEST = (3.7, 4.4)
 
@@ -161,7 +161,7 @@ class Explorer:
         z = np.where(self._bounded, z * bounded, z * unbounded)
         # Folded back, not clipped, so that no two runs coincide.
         far = FURTHEST[self.t.shape[1] >= self.least]
-        z = np.where(self._bounded | (abs(z) < far), z, 2 * far * np.sign(z) - z)
+        z = np.where(abs(z) < far, z, np.sign(z) * (far - (abs(z) - far) % 1))
         d = self.space.d
         return z[:, :d], self.space.physical(z[:, :d], special.ndtr(z[:, d:]))
 
