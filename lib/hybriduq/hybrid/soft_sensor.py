@@ -164,7 +164,7 @@ class _Stack:
         self.calibration = (by_rms + by_quantile) / 2 / stats.norm.ppf(0.975)
 
     def predict(self, x: np.ndarray) -> np.ndarray:
-        return sum(weight * member.predict(x) for weight, member in self.members)
+        return np.sum([weight * member.predict(x) for weight, member in self.members], axis=0)
 
     def std(self, x: np.ndarray) -> np.ndarray:
         return self.calibration * np.sqrt(self.matern.variance(x))
