@@ -51,6 +51,8 @@ SAVED = {
     "group names": ",Reactor,Reactor\n" + CLEAN,
     "units": with_row(CLEAN, 1, "h,g/L,K"),
     "bracketed units": with_row(GERMAN, 1, "[h];[-];[°C]"),
+    "unfamiliar units": with_row(CLEAN, 1, "min,mole fraction,Réaumur"),
+    "numpy's header": "# " + CLEAN.replace(",,", ",nan,").replace(",", " "),
     "a unit of one": with_row(CLEAN, 1, "s,1,°C"),
     "blank rows": with_row(CLEAN, 2, ",,\n  \n"),
     "blank columns": "".join(f",{line.replace(',', ',,')},\n" for line in CLEAN.splitlines()),
@@ -73,8 +75,10 @@ def test_a_file_as_saved_gives_the_clean_numbers(read, form):
     np.testing.assert_array_equal(table.to_numpy(float), NUMBERS)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("names", ["t;µ [1/h];T °C", "Zeit, h;Größe, m³;Dichte, kg/m³"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize(
+    "names", ["t;µ [1/h];T °C", "Zeit, h;Größe, m³;Dichte, kg/m³", "t;d [µm];T", "t;kg/m³;T"]
+)
 def test_encodings_and_commas_in_names(read, encoding, names):
     table = read(GERMAN.replace("t;conc;T", names), encoding)
     assert list(table) == names.split(";")
@@ -87,6 +91,10 @@ def test_encodings_and_commas_in_names(read, encoding, names):
         ("time\n1\n2.5\n", {"time": [1, 2.5]}),
         ("flow rate\n1\n2.5\n", {"flow rate": [1, 2.5]}),
         ("time\n1,5\n2,25\n", {"time": [1.5, 2.25]}),
+        ("Run 7\n\nc\ng/L\n1,5\n<0,1\n2,25\n", {"c": [1.5, "<0,1", 2.25]}),
+        ("well,c\n1D1,1\n2D1,2D-1\n", {"well": ["1D1", "2D1"], "c": [1, 0.2]}),
+        ('"t\n(h)","c\n(M)"\n0,1\n1,2\n', {"t (h)": [0, 1], "c (M)": [1, 2]}),
+        ("% Model: x.mph\n% t  a  b\n0  1  2\n", {"t": [0], "a": [1], "b": [2]}),
         ("a,b\n1,5\n2,25\n", {"a": [1, 2], "b": [5, 25]}),
         ("V,s\n1,5\n", {"V": [1], "s": [5]}),
         ("Na,K\n1,5\n", {"Na": [1], "K": [5]}),
@@ -155,6 +163,8 @@ TWO_TABLES = "t,a\n0,1\n1,2\n\nx,b\n5,6\n7,8\n"
         ("d,y\n01/02/2024,1\n", "dayfirst=", {"dayfirst": True}, [pd.Timestamp(2024, 2, 1), 1]),
         ("a\tb\n1.200\t1\n950\t2\n", "decimal=", {"decimal": ","}, [1200, 1]),
         ("1,5\n2,25\n", "sep=';'", {"sep": ";"}, [1.5]),
+        ("Konz., g/L\n1,5\n2,25\n", "one column or two.*sep=';'", {"sep": ";"}, [1.5]),
+        ("id,m\na,1\nb,\nc,5\nMean,3\nSD,2.8\n", "last_row=4", {"last_row": 4}, ["a", 1]),
         ("iris,1,2\nrose,3,4\n", "header=False", {"header": False}, ["iris", 1, 2]),
         ("0,x,2\n1,3,4\n2,5,6\n", "header=False", {"header": False}, [0, "x", 2]),
         (TWO_TABLES, "last_row=4", {"last_row": 4}, [0, 1]),

@@ -17,7 +17,9 @@ from python_calamine import CalamineError, CalamineWorkbook
 #: The largest file, and the most cells, that are read.
 MAX_BYTES, MAX_CELLS = 100_000_000, 20_000_000
 
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "gb18030")
+# No second one-byte encoding: a lone µ or ³ in a header cannot be told from a Cyrillic letter.
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
+_ENCODINGS = (*_UNICODE, "cp1252", "cp932", "gb18030")
 _WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 # A number that stands alone between other separators, so that a comma in it cannot be one.
 _LONE_NUMBER = re.compile(
@@ -25,7 +27,7 @@ _LONE_NUMBER = re.compile(
     | ^[ ]*-?\d+(,\d+)?([ ]+-?\d+(,\d+)?([eE][-+]?\d+)?)+[ ]*$"""
 )
 _COMMAS = re.compile(r"\d,[\d.]*,|\d,\d+\.\d")  # that cannot be decimal marks
-_ONE_COLUMN = re.compile(r"(?![-+\d])[^\n,;\t]+(?:\n[-+]?\d*+[.,]?+\d*+(?:[eE][-+]?\d+)?)++")
+_READING = re.compile(r"[-+<>]?\d*[.,]?\d+(?:[eE][-+]?\d+)?")
 
 
 class Exact(str):
@@ -74,7 +76,7 @@ def read_cells(path: Path, sep: str | None, encoding: str | None, sheet: str | i
 
 
 def _separator(text: str) -> str:
-    if _ONE_COLUMN.fullmatch(text):
+    if _is_one_column(text):
         return ";"
     # The end of the file is data, however long the export details at its top.
     lines = [line.strip(" ") for line in text[-50_000:].splitlines() if line.strip(" \t,;")][-40:]
@@ -88,15 +90,34 @@ def _separator(text: str) -> str:
     return dialect.delimiter or ";"  # one column, in which a comma is a decimal mark
 
 
+def _is_one_column(text: str) -> bool:
+    """Return whether a name stands over lone numbers, in which a comma is then a decimal mark."""
+    lines = [line for line in map(str.strip, text[:50_000].splitlines()) if line]
+    first = next((i for i, line in enumerate(lines) if _READING.fullmatch(line)), 0)
+    others = (line for line in lines[first:] if not _READING.fullmatch(line))
+    if not first or any(re.search(r"[,;\t|]|\d +-?\d", line) for line in others):
+        return False
+    if re.fullmatch(r"[^,;\t|]+, [^,;\t|]+", name := lines[first - 1]):
+        raise ValueError(
+            f"{name!r} could name one column or two. Pass sep=';' for one, whose commas are decimal"
+            " marks, or sep=',' for two."
+        )
+    # A lone quote closes a name of several lines, and other columns may stand before it.
+    return not re.search(r"[,;\t|]|^[-+\d]", name) and name.count('"') != 1
+
+
 def _join_names(text: str) -> str:
     """Protect the spaces inside the names of aligned columns, as in ``Conc A (g/L)``."""
     width = len(text.rstrip().rpartition("\n")[2].split())
 
     def join(line: re.Match[str]) -> str:
-        names = re.split("  +", line[0])
+        text = line[0]
+        if len(text.split()) != width:  # a comment's mark, as numpy and COMSOL write, is no column
+            text = re.sub("^[#%] +", "#\x1f", text)
+        names = re.split("  +", text)
         if len(names) == width:
             return " ".join(name.replace(" ", "\x1f") for name in names)
-        return re.sub(r"(?<=[^\s\])]) (?=[\[(])", "\x1f", line[0])
+        return re.sub(r"(?<=[^\s\])]) (?=[\[(])", "\x1f", text)
 
     return re.sub(r'(?m)^[^-+.\d"\n][^"\n]*$', join, text)
 

@@ -18,10 +18,13 @@ _UNIT = re.compile(
     r"[\[(].*[\])]|.*[°%℃].*|\w{0,5} ?/ ?[\w/^.() ]{1,9}|-|1"
     r"|(?:[kmµμunc]?(?:[smgLlVAWJM]|mol|Pa|bar[ag]?|Hz|S)[23²³]?|MW|MPa|[hdKCF])(?:[ ·*].*)?"
     r"|(?i:sec|min|hrs?|(?:second|minute|hour|day|volt|watt|gram|lit(?:re|er)|unit)s?|deg ?[cf]?"
-    r"|kelvin|celsius|molar|rpm|pp[mb]|psi[ag]?|atm|s?lpm|sccm|a\.?u\.?)"
+    r"|kelvin|celsius|molar|rpm|pp[mb]|psi[ag]?|atm|s?lpm|sccm|a\.?u\.?|percent|(?:milli)?bar"
+    r"|stunden|minuten|sekunden|grad)"
 )
 _DIGIT = re.compile(r"\W{0,2}\d")
-_SUMMARY = re.compile(r"(?i)(grand )?(totals?|sum|summe|mean|average|avg|median|std?|sd|min|max)\b")
+_SUMMARY = re.compile(
+    r"(?i)(grand )?(totals?|sum|summe|mean|mittelwert|average|avg|median|std?|stdev|sd|min|max)\b"
+)
 
 
 @dataclass
@@ -54,6 +57,12 @@ class _Row:
         plain = all(self.cells[j] == "1" for j in self.values)
         return plain and 2 * sum(bool(_UNIT.fullmatch(cell)) for cell in cells) > len(cells)
 
+    @property
+    def has_units(self) -> bool:
+        """Whether, under a row of names, this is a row of units that we know only some of."""
+        known = any(cell.islower() and _UNIT.fullmatch(cell) for cell in self.cells)
+        return self.is_units or (known and len(self.text) > 2 and not self.values)
+
     def __str__(self) -> str:
         return " ".join(cell for cell in self.cells if cell)
 
@@ -77,7 +86,7 @@ def find_structure(grid: Grid, header: int | bool | None, last_row: int | None) 
     below = [row for row in head if row.number > (names.number if names else 0)]
     skipped = _above_data(below, numeric, names)
     start = below[len(skipped)].number if len(skipped) < len(below) else len(grid.rows) + 1
-    units = next((row for row in reversed(skipped) if row.is_units), None) if names else None
+    units = next((row for row in reversed(skipped) if row.has_units), None) if names else None
     table = Structure(
         [unescape(" ".join(cell.split())) for cell in names.cells] if names else [],
         [re.sub(r"^[\[(](.*)[\])]$", r"\1", cell) for cell in units.cells] if units else [],
@@ -145,7 +154,7 @@ def _find_header(head: Sequence[_Row], numeric: set[int]) -> _Row | None:
         # Of equals, names come after a blank line, and after the others unless those could be
         # units or labelled data.
         blank_lines = row.number - head.index(row)
-        last = not (row.is_units or row.values or row.text & used - numeric)
+        last = not (row.has_units or row.values or row.text & used - numeric)
         return named, not row.is_units, distinct, blank_lines, row.number * (1 if last else -1)
 
     names = max(candidates, key=merit)
@@ -217,16 +226,19 @@ def _check_widths(table: Structure, sep: str) -> None:
 
 
 def check_totals(table: Structure, columns: dict[str, Any]) -> None:
-    """Refuse a last row, labelled in a text column, that sums up or averages the others."""
-    if len(table.rows) < 3 or not any(map(_SUMMARY.match, table.rows[-1])):
+    """Refuse closing rows, labelled in a text column, that sum up or average the others."""
+    end = len(table.rows)
+    while end > 2 and any(map(_SUMMARY.match, table.rows[end - 1])):
+        end -= 1
+    if end == len(table.rows):
         return
     for values in columns.values():
         if getattr(values, "dtype", np.dtype(object)).kind in "fi":
-            above, last = np.asarray(values[:-1]), values[-1]
-            total = np.nansum(above)
-            if last and np.isclose(last, [total, total / len(above)], rtol=5e-3, atol=0).any():
-                number = table.numbers[-1]
+            above, closing = values[:end], values[end:, None]
+            total, count = np.nansum(above), max(np.count_nonzero(~np.isnan(above)), 1)
+            if total and np.isclose(closing, [total, total / count], rtol=5e-3, atol=0).any():
+                number = table.numbers[end]
                 raise ValueError(
-                    f"row {number} looks like a total of the rows above. Pass last_row={number - 1}"
-                    f" to leave it out, or last_row={number} to keep it."
+                    f"row {number} seems to start a summary. Pass last_row={number - 1} to leave"
+                    f" that out, or last_row={table.numbers[-1]} to keep it."
                 )

@@ -13,7 +13,7 @@ from hybriduq.tables.cells import Exact
 #: A cell that says "no value". "Na" is sodium.
 MISSING = re.compile(r"|NA|na|(?i:n/a|n\.a\.?|#n/a|#nv|<na>|nan|nat|null|none|missing)|[-–—]+|[.?]")
 
-_EXPONENT = r"(?:[eEdD][-+−]?\d+)?"
+_EXPONENT = r"(?:[eE][-+−]?\d+|[dD][-+−]\d+)?"  # Fortran writes a sign; 1D2 is a sample's name
 #: The numbers that each decimal mark allows, with the other mark or spaces between thousands.
 _NUMBER = {
     mark: re.compile(
