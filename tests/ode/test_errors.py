@@ -50,6 +50,7 @@ def test_wrong_arguments(options, message):
         (lambda t, y, p: {"A": math.exp(y["A"]), "B": 0}, "torch.exp"),
         (lambda t, y, p: {"A": 1 if y["A"] > 0 else 0, "B": 0}, "torch.where"),
         (lambda t, y, p: {"A": None, "B": 0}, "for 'A'"),
+        (lambda t, y, p: {"A": -y["A"] / y["A"].sum(), "B": 0}, "mixes the points"),
         (lambda y, p: {}, r"rhs\(t, y, p\)"),
     ],
 )

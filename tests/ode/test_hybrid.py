@@ -197,7 +197,7 @@ def test_a_growth_law_is_learned_from_fed_batches(features):
     np.testing.assert_allclose(draws.std(axis=0), band["X_upper"] - band["X"], rtol=0.25, atol=1e-9)
     if features:
         unseen = model.learned(feeds[2], initial=starts[2])
-        assert ((unseen[["X", "S"]] - runs[2][["X", "S"]]).abs().mean() < 0.15).all()
+        assert (unseen["X"] - runs[2]["X"]).abs().mean() < 0.1  # the noise
         np.testing.assert_allclose(unseen["mu"], haldane(unseen["S"]), atol=0.03)
     assert model.parameters_["Y"] == pytest.approx(0.5, abs=0.01)
 

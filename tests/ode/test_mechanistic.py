@@ -132,14 +132,18 @@ def test_arrhenius_constants_from_experiments_at_three_temperatures():
         return {"A": -p["k0"] * (-p["E"] / (8.314 * p["T"])).exp() * y["A"]}
 
     tables = [
-        noisy_decay(i, sd=0.002, k=1e10 * np.exp(-6e4 / 8.314 / T)).assign(T=T)
+        noisy_decay(i, sd=0.01, k=1e10 * np.exp(-6e4 / 8.314 / T)).assign(T=T)
         for i, T in enumerate([290, 305, 320])
     ]
     model = hq.HybridODE(
         rhs, {"A": 1}, {"k0": 1e7, "E": 5e4}, estimate=["k0", "E"], inputs=["T"]
     ).fit(tables)
-    assert abs(model.parameters_["E"] - 6e4) < 3 * model.standard_errors_["E"] < 1000
+    assert abs(model.parameters_["E"] - 6e4) < 3 * model.standard_errors_["E"] < 3000
     assert model.correlation_.loc["k0", "E"] > 0.999
+    response = model.response(tables[1][::6])
+    band = model.predict(tables[1][::6], level=0.6827)
+    result = hq.analyze(response, model.posterior(), method="qmc", tol=0.02)
+    np.testing.assert_allclose(result["A"].sd, band["A_upper"] - band["A"], rtol=0.05)
 
 
 def test_a_stiff_equilibrium_beside_a_slow_step():

@@ -286,25 +286,19 @@ class HybridODE:
     def posterior(self) -> Any:
         """Return the estimates' joint distribution, as inputs for `analyze` of a `response`.
 
-        Each is normal, cut off at its bounds. For a hybrid, the fixed input ``network_follows``
+        Each is normal and cut off at its bounds, or log-normal where that follows the misfit
+        better, as for a pre-exponential factor. For a hybrid, the fixed input ``network_follows``
         makes the network compensate for each draw, as it does in the fit.
         """
-        from scipy import stats
-
         from ..uncertainty.inputs import Correlated
+        from .dynamics.marginals import marginal_distributions
 
         self._require_fit()
         table, structure = self.summary(), self.structure
         table = table[table.index.isin(structure.estimate)]
         if table.empty or not np.isfinite(table["standard error"]).all():
             raise ValueError(f"There is no distribution of parameters. {self.identifiability_}")
-        marginals = {}
-        for name, (value, error, _) in table.iterrows():
-            lower, upper = (np.array(structure.limits(name)) - value) / error
-            bounded = lower > -8 or upper < 8
-            marginals[name] = (
-                stats.truncnorm(lower, upper, value, error) if bounded else stats.norm(value, error)
-            )
+        marginals = marginal_distributions(self._estimate, self._experiments)
         joint = Correlated(marginals, self.correlation_.loc[table.index, table.index].to_numpy())
         return joint | {COUPLED: 1.0} if structure.has_network else joint
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from ...tables import find_column, numeric_column
 from .structure import Structure, numbers
+from .system import check_pointwise
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ def read_experiments(
             if len(tables) == 1:
                 raise
             raise ValueError(f"Table {i + 1} of {len(tables)}: {error}") from error
+    extra = [*structure.inputs, *(n for e in experiments for n in e.events if structure.on_event)]
+    typical = {name: float(values.max()) for name, (_, values) in experiments[0].inputs.items()}
+    check_pointwise(structure, {name: typical.get(name) or 1.0 for name in extra})
     return experiments
 
 

@@ -35,7 +35,7 @@ def simulate(system: System, timeline: Timeline, p: Values, y0: np.ndarray) -> n
     except StalledError:
         if y0.shape[1] <= 2:
             raise
-    # Members that each need short steps at a time of their own do better apart. Twins stay together.
+    # Members that need short steps at different times do better apart. Twins stay together.
     parts = []
     for half in np.split(np.arange(y0.shape[1]), [(y0.shape[1] + 2) // 4 * 2]):
         some = {n: v[half] if isinstance(v, np.ndarray) else v for n, v in p.items()}

@@ -19,7 +19,7 @@ from .structure import COUPLED, NETWORK
 from .system import System, stacked
 from .timeline import lay_out
 
-TANGENT = 0.01  # the share of a posterior draw from which its effect is extrapolated
+TANGENT = 5e-4  # the share of a posterior draw from which its effect is extrapolated
 MEMBERS = 4096  # solved together: larger batches leave the processor's cache
 
 

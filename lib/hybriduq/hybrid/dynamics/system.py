@@ -174,6 +174,30 @@ class System:
         return f[:, 0].T, slopes[..., :n], by_parameters
 
 
+def check_pointwise(structure: Structure, extra: Mapping[str, float]) -> None:
+    """Refuse functions that mix the points of a batch. ``extra`` holds the rest of ``p``."""
+    p = dict.fromkeys(structure.learn, 1.0) | structure.parameters
+    start = np.array([*structure.initial.values()])[:, None]
+    y = np.where(start != 0, start, np.abs(start).max() / 7 or 1.0) * [1.0, 0.93, 1.05]
+    varied = {name: value * np.array([1.0, 0.9, 1.1]) for name, value in extra.items()}
+    for role in ("rhs", "observe", "on_event"):
+        if getattr(structure, role) is None or (
+            role == "on_event" and set(extra) <= set(structure.inputs)
+        ):
+            continue
+        firsts = []
+        for points in [0, 0, 0], [0, 1, 2]:
+            values = p | {name: runs[points] for name, runs in varied.items()}
+            found = _call(role, structure, np.array(points, float), y[:, points], values)
+            firsts.append(_stack(role, found, tuple(found), y)[:, 0])
+        if not np.allclose(*firsts, rtol=1e-9, atol=0, equal_nan=True):
+            raise ValueError(
+                f"{role} mixes the points that it is given at once, as .sum(), .max() or "
+                "torch.norm do. Reduce over the states alone, as in sum(y.values()) or "
+                "torch.stack([...]).sum(dim=0)."
+            )
+
+
 def _call(role: str, structure: Structure, t: Any, y: Any, p: Values) -> Mapping[str, Any]:
     """Call one of the user's functions, on fresh tensors that it may change in place."""
     plain = {name: value for name, value in p.items() if isinstance(value, float)}
