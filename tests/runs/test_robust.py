@@ -103,3 +103,24 @@ PROBLEM = {
 def test_bad_problems_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
         hq.robust_optimum(plant, {"load": stats.norm(10, 1.2)}, **PROBLEM | change)
+
+
+@pytest.mark.parametrize(
+    ("output", "high", "exact"),
+    [
+        (lambda k, tau: k * tau / (1 + k * tau), 1e3, lambda k: 4 / k),
+        (lambda k, tau: k * tau / (1 + k * tau), 1e5, lambda k: 4 / k),
+        (lambda k, tau: np.clip(k * (tau - 16), 0, 1), 20, lambda k: 16 + 0.8 / k),
+        (lambda k, tau: 1 / (1 + (tau * k - 3) ** 2 / 16), 60, lambda k: 1 / k),
+    ],
+)
+def test_a_generous_range_or_a_flat_margin_does_not_hide_the_optimum(output, high, exact):
+    law = stats.norm(0.5, 0.07)
+    best = hq.robust_optimum(
+        lambda k, tau: {"y": output(k, tau)},
+        {"k": law},
+        {"tau": (1, high)},
+        specification={"y": (0.8, None)},
+        minimize="tau",
+    )
+    assert best.point["tau"] == pytest.approx(exact(law.ppf(0.05)), rel=4e-3)

@@ -19,6 +19,8 @@ Unit = tuple[float, ...]
 
 #: The most worst cases that are gathered before the search gives up.
 ROUNDS = 12
+#: The most boxes, each around the best point so far, in which the decisions are searched.
+BOXES = 16
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,31 @@ def robust_optimum(
 
     def worst_case(u: Unit) -> Unit:
         start = min([*sorted(starts), *cases], key=lambda theta: margin(u, theta))
-        return _search(lambda theta: margin(u, theta)[0], start, final_radius=0.02)
+        return _search(lambda theta: margin(u, theta)[0], start, final_radius=0.02)[0]
+
+    def decide(u: Unit) -> Unit:
+        reach = 1.0
+        for attempt in range(BOXES):
+            lower, upper = np.clip(np.add.outer([-reach, reach], u), 0, 1)
+            u, end = _search(lambda u: sign * objective(u), u, 1e-3, slack, (lower, upper))
+            if min(slack(u)) < 0:
+                if attempt:
+                    break
+                # A flat margin gives a local search no direction.
+                scan = map(tuple, _sobol(len(u), 32 * len(u), generator).tolist())
+                u = max([u, *scan], key=lambda u: min(slack(u)))
+                continue
+            # COBYQA may overshoot a limit and stay there; and a thousandth of a generous range is
+            # too coarse for a decision that comes out small. A smaller box mends both.
+            sizes = np.abs(list(point(u).values())) / (high - low)
+            size = sizes.min(where=sizes > 0, initial=1).clip(1e-5)
+            near = np.abs(np.subtract([end, lower, upper], u)) <= 0.01 * (upper - lower)
+            if (near[1] & (lower > 0) | near[2] & (upper < 1)).any():
+                continue
+            if near[0].all() and reach <= 20 * size:
+                break
+            reach /= 4
+        return u
 
     with Runner(model, space.names, design=space.describe(), **options) as runner:
         best = (0.5,) * len(decisions)
@@ -158,12 +184,7 @@ def robust_optimum(
         worst = worst_case(best)
         while worst not in cases and len(cases) < ROUNDS:
             cases.append(worst)
-            best = _search(
-                lambda u: sign * objective(u),
-                best,
-                final_radius=1e-3,
-                slack=slack,
-            )
+            best = decide(best)
             worst = worst_case(best)
             if margin(best, worst)[0] >= 0:
                 break
@@ -182,23 +203,32 @@ def _search(
     start: Unit,
     final_radius: float,
     slack: Callable[[Unit], list[float]] = lambda _: [1.0],
-) -> Unit:
-    """Return the cheapest point tried in the unit cube with no negative slack, or the nearest."""
-    if not start:
-        return start
-    tried: dict[Unit, np.ndarray] = {}
+    box: tuple[Any, Any] = (0, 1),
+) -> tuple[Unit, Unit]:
+    """Return the cheapest point tried with no negative slack, or the nearest, and the last point.
 
-    def values(u: Any) -> np.ndarray:
-        u = tuple(np.clip(u, 0, 1).tolist())
+    ``final_radius`` is a share of the ``box``, which lies in the unit cube.
+    """
+    if not start:
+        return start, start
+    tried = {start: np.array([cost(start), *slack(start)])}
+    lower, width = box[0], box[1] - box[0]
+    origin = (np.array(start) - lower) / width
+
+    def place(v: Any) -> Unit:
+        return tuple((lower + width * np.clip(v, 0, 1)).tolist())
+
+    def values(v: Any) -> np.ndarray:
+        u = place(v)
         return tried.setdefault(u, np.array([cost(u), *slack(u)]))
 
     # From the centre these are COBYQA's own first points, so the scales cost no further run.
     steps = 0.25 * np.eye(len(start))
-    spread = np.ptp([values(u) for u in (start, *(start + steps), *(start - steps))], axis=0)
+    spread = np.ptp([values(u) for u in (origin, *(origin + steps), *(origin - steps))], axis=0)
     scale = np.where(spread > 0, spread, 1)
-    optimize.minimize(
+    found = optimize.minimize(
         lambda u: values(u)[0] / scale[0],
-        start,
+        origin,
         method="COBYQA",
         bounds=[(0, 1)] * len(start),
         # The search closes in on a limit from both sides; a hair's clearance ends it inside.
@@ -209,7 +239,7 @@ def _search(
             "maxfev": 60 * len(start),
         },
     )
-    return min(tried, key=lambda u: (max(-tried[u][1:].min(), 0), tried[u][0]))
+    return min(tried, key=lambda u: (max(-tried[u][1:].min(), 0), tried[u][0])), place(found.x)
 
 
 def _sobol(d: int, n: int, rng: np.random.Generator) -> np.ndarray:
