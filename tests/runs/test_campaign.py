@@ -112,3 +112,15 @@ def test_other_inputs_and_unrepeatable_seeds_are_refused(campaign):
         hq.Campaign(INPUTS | {"k": stats.norm(0.6, 0.06)}, campaign.store, method="pem").ask()
     with pytest.raises(ValueError, match="rng"):
         hq.Campaign(INPUTS, campaign.store, rng=None)
+
+
+def test_a_round_number_does_not_pass_for_a_rounded_one(campaign, tmp_path):
+    results = complete(campaign.ask())
+    with pytest.raises(ValueError, match="'feed' is not the one asked for"):
+        campaign.tell(results.assign(feed=2000))
+    campaign.tell(results)
+    hq.write_table(results, file := tmp_path / "runs.csv", digits=3)
+    assert campaign.tell(file) == 0
+    results.loc[1, "conversion"] = round(results.loc[1, "conversion"], 1)
+    with pytest.raises(ValueError, match=f"other results: {results['run_id'][1]}"):
+        campaign.tell(results)

@@ -145,3 +145,8 @@ def test_a_kill_at_any_moment_loses_no_finished_run(tmp_path, monkeypatch):
     y, _, made = run(model, path, x, vectorized=False)
     np.testing.assert_array_equal(y[:, 0], x.prod(axis=1))
     assert made <= len(x) - kept + 2
+
+
+def test_a_final_slash_names_a_folder(tmp_path):
+    run(lambda a, b: a * b, f"{tmp_path}/results/")
+    assert (tmp_path / "results" / "runs.sqlite").is_file()

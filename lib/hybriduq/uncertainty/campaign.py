@@ -18,7 +18,7 @@ from hybriduq.uncertainty.analysis import analyze
 from hybriduq.uncertainty.calls import Layout
 from hybriduq.uncertainty.result import Result
 from hybriduq.uncertainty.runs import ExternalModel, RunsNeededError
-from hybriduq.uncertainty.store import Store
+from hybriduq.uncertainty.store import Store, store_file
 
 ID = "run_id"
 File = str | os.PathLike[str]
@@ -54,7 +54,7 @@ class Campaign:
             )
         if ID in inputs:
             raise ValueError(f"An input cannot be called {ID!r}: that column names the runs.")
-        self.inputs, self.store, self.options = inputs, Path(store).expanduser().resolve(), options
+        self.inputs, self.store, self.options = inputs, store_file(store), options
 
     def ask(self, path: File | None = None) -> pd.DataFrame:
         """Return the runs to make next, and write them to a CSV file if ``path`` is given.
@@ -238,10 +238,16 @@ def _inputs_of(run: str, store: Store) -> np.ndarray | None:
 
 
 def _shown_as(shown: np.ndarray, exact: np.ndarray) -> np.ndarray:
-    """Return where ``shown`` is ``exact`` rounded, to however many digits it has."""
-    places = [Decimal(str(v)).normalize().as_tuple().exponent for v in np.nan_to_num(shown).flat]
-    last_digit = 10.0 ** np.array(places, dtype=float).reshape(shown.shape)
-    return np.abs(shown - exact) <= 0.5 * last_digit + 1e-7 * np.abs(exact)
+    """Return where ``shown`` is ``exact`` rounded, to the decimals or digits of its column.
+
+    One cell cannot tell how it was rounded: 300 beside 341.5 does not stand for 340.
+    """
+    numbers = [Decimal(str(v)).normalize() for v in np.nan_to_num(shown).flat]
+    first = np.reshape([n.adjusted() if n else -400 for n in numbers], shown.shape)
+    last = np.reshape([int(n.as_tuple().exponent) for n in numbers], shown.shape)
+    digits = np.where(first > -400, first - last + 1, 0).max(axis=0, initial=2)
+    place = np.maximum(last.min(axis=0, initial=0), first + 1 - digits)
+    return np.abs(shown - exact) <= 0.5 * 10.0**place + 1e-7 * np.abs(exact)
 
 
 def _some(runs: Iterable[str], limit: int = 20) -> str:

@@ -35,15 +35,17 @@ def _unpack(blobs: Sequence[bytes]) -> np.ndarray:
     return np.frombuffer(b"".join(blobs), dtype="<f8").reshape(len(blobs), -1 if blobs else 0)
 
 
-class Store:
-    """A file of runs that one process holds at a time. Each write is a transaction.
+def store_file(path: str | os.PathLike[str]) -> Path:
+    """Return the file that ``path`` names: ``runs.sqlite`` in a folder or after a final slash."""
+    full = Path(path).expanduser().resolve()
+    return full / "runs.sqlite" if full.is_dir() or not os.path.basename(path) else full
 
-    ``path`` is the file, or an existing folder to keep ``runs.sqlite`` in.
-    """
+
+class Store:
+    """A file of runs that one process holds at a time. Each write is a transaction."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        path = Path(path).expanduser()
-        self.path = path / "runs.sqlite" if path.is_dir() else path
+        self.path = store_file(path)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._explained(), contextlib.ExitStack() as on_failure:
             self._db = sqlite3.connect(self.path, timeout=1)
