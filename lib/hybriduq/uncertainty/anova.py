@@ -123,7 +123,7 @@ def decompose(space: Space, terms: Array, coefficients: Array) -> Array:
     active, energy = terms > 0, coefficients**2
     alone = active & (active.sum(axis=1) == 1)[:, None]
     first, total = select(alone, energy), select(active, energy)
-    tied = np.flatnonzero(space.dependent)
+    tied = np.flatnonzero(space.dependent).tolist()
     slopes = [_derivative(terms, j) for j in tied]
     for i in tied:
         along, across = (

@@ -29,7 +29,7 @@ def triangular(values: Array, weights: Array) -> Array:
 
     ``values`` is (..., nodes, degrees). As ψ_0 = 1, R's first row holds the means.
     """
-    r = np.linalg.qr(np.sqrt(weights)[:, None] * values, mode="r")
+    r = np.asarray(np.linalg.qr(np.sqrt(weights)[:, None] * values, mode="r"))
     missing = [(0, 0)] * (r.ndim - 2) + [(0, r.shape[-1] - r.shape[-2]), (0, 0)]
     return np.pad(r * np.sign(r[..., :1, :1]), missing)
 

@@ -37,7 +37,8 @@ def cover(values: Array, slack: float, most: int) -> tuple[list[int], float]:
     both = np.stack([values, -values], axis=1).reshape(len(values), -1)
     both = both[:, np.isfinite(both).any(axis=0)]
     regret = np.nan_to_num(np.nanmax(both, axis=0) - both, nan=1.0)
-    near, missed, picks = regret <= slack, np.full(both.shape[1], np.inf), []
+    near, missed = regret <= slack, np.full(both.shape[1], np.inf)
+    picks: list[int] = []
     while len(picks) < most and (not picks or missed.max(initial=0) > slack):
         open_ = missed > slack
         picks.append(int((near[:, open_] @ np.minimum(missed[open_], 1)).argmax()))

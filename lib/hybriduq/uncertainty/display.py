@@ -124,7 +124,7 @@ def plot(result: "Result", x: ArrayLike | None, ax: Any) -> Any:
     widths = [1 if np.size(one.mean) == 1 else 2 for one in outputs.values()]
     if ax is None:
         size = (plots.COLUMN if max(widths) == 1 else plots.PAGE, 2.4 * len(widths))
-        mosaic = [[f"{row}a", f"{row}{'ab'[w - 1]}"] for row, w in enumerate(widths)]
+        mosaic: Any = [[f"{row}a", f"{row}{'ab'[w - 1]}"] for row, w in enumerate(widths)]
         ax = list(plt.subplot_mosaic(mosaic, figsize=size, layout="constrained")[1].values())
     axes = np.ravel(ax)
     if len(axes) != sum(widths):

@@ -68,7 +68,7 @@ class Expansion:
         """Return the parts of the variance over the whole box."""
         space, c = self.bases.space, self.coefficients
         precise = [i for i in self.bases.columns if i not in self.lines]
-        means, intervals = c * ~self.terms[:, precise].any(axis=1)[:, None], []
+        means, intervals = c * ~self.terms[:, precise].any(axis=1, keepdims=True), []
         for i, lines in self.lines.items():
             joint, *each = self.bases.each[i].epistemic
             means = lines.matrix(joint) @ means

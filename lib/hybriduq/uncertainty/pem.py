@@ -86,7 +86,7 @@ def pem(space: Space, runner: Runner, max_runs: int | None) -> Estimate:
     scores[:, uniform] = special.ndtri((1 + scores[:, uniform]) / 2)
     z = np.zeros((*shape, space.d))
     z[..., inside] = scores
-    terms = np.zeros(z.shape, dtype=np.int8)
+    terms: Array = np.zeros(z.shape, dtype=np.int8)
     terms[..., inside] = inner.terms
     if space.ensemble is not None:
         z[..., space.ensemble] = space.member_scores()[:, None]

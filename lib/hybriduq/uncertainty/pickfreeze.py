@@ -72,10 +72,10 @@ class Layout:
         tied = np.flatnonzero(space.dependent & self.swapped)
         pairs = [(0, 0) if j in tied else (place(g), place(~g)) for j, g in enumerate(groups)]
         self.space, self.b = space, place(live)
-        self.masks = np.array([np.frombuffer(block, dtype=bool) for block in blocks])
+        self.masks: Array = np.array([np.frombuffer(block, dtype=bool) for block in blocks])
         self.first, self.total = np.array(pairs), np.array(pairs[:d])
         # A correlated input is swapped along a direction, a different one for each index.
-        self.directions = [direction for i in tied for direction in space.directions(i)]
+        self.directions = [direction for i in tied for direction in space.directions(int(i))]
         extra = len(blocks) + np.arange(4 * len(tied)).reshape(-1, 2, 2)
         self.first[tied], self.total[tied] = extra[:, 0], extra[:, 1]
         self.width = len(blocks) + extra.size
@@ -84,7 +84,7 @@ class Layout:
     def runs(self, rows: Array, theta: Array | None) -> tuple[Array, Array]:
         """Return ``z`` and the physical inputs of all runs of ``rows``, block by block."""
         space, d = self.space, self.space.d
-        a, b = rows.reshape(2, -1, rows.shape[-1])
+        a, b = (half.reshape(-1, rows.shape[-1]) for half in rows)
         mixed = [np.where(mask, b, a) for mask in self.masks]
         for direction in self.directions:
             step = np.pad(np.outer((b - a)[:, :d] @ direction, direction), [(0, 0), (0, space.k)])

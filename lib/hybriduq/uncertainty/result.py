@@ -247,7 +247,7 @@ class Result:
         for columns in self._columns.values():
             low[columns], high[columns] = lower, upper
         if not np.all(low <= high):
-            raise ValueError(f"lower must not exceed upper; got {lower} and {upper}.")
+            raise ValueError(f"lower must not exceed upper; got {lower!r} and {upper!r}.")
         missed = self._over_box(lambda y: np.mean((y < low) | (y > high), axis=0))
         return tuple(map(self._shaped, missed))
 
@@ -306,7 +306,7 @@ class Result:
         return rows
 
     def _shaped(self, flat: Array, labels: Sequence[Any] | None = None) -> Any:
-        shaped = {}
+        shaped: dict[Any, Any] = {}
         for name, columns in self._columns.items():
             shaped[name] = flat.take(columns, axis=-1)
             if labels is not None:

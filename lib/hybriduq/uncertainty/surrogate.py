@@ -33,6 +33,8 @@ class Surrogate:
         The outputs are ``offset + unit * expansion``, so no step depends on their units.
     """
 
+    _groups: list[Group]
+
     def __init__(
         self,
         bases: Bases,
@@ -51,8 +53,9 @@ class Surrogate:
         layers, self._members, self._dropped = to_layers(scaled)
         if y.shape[1] == 1:
             self._members = np.ones((self.space.members, 1))
-        before: list[Group] = previous._groups if previous else []
-        self._groups = fit_groups(bases, t, layers, np.flatnonzero(~self.constant), before, rng)
+        before = previous._groups if previous else []
+        live = np.flatnonzero(~self.constant)
+        self._groups = fit_groups(bases, t, layers, live, before, rng)
         self._surprise = np.full(y.shape[2], 3.0)
         if previous is not None:
             seen = len(previous._y)

@@ -56,7 +56,7 @@ def products(terms: Array, factors: Array) -> Array:
 
 def parents(terms: Array, column: int) -> Array:
     """Return the row of the term one degree lower in ``column``, or -1 at degree zero."""
-    code = np.random.default_rng(0).integers(2**63, size=terms.shape[1], dtype=np.uint64)
+    code: Array = np.random.default_rng(0).integers(0, 2**63, terms.shape[1], np.uint64)
     keys = terms.astype(np.uint64) @ code
     order = np.argsort(keys)
     found = order[np.searchsorted(keys[order], keys - code[column]) % len(keys)]
