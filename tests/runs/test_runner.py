@@ -303,3 +303,13 @@ def test_only_long_work_shows_a_progress_bar(capsys, monkeypatch):
     assert capsys.readouterr().err == ""
     run(lambda a, b: a * b)
     assert "40/40" in capsys.readouterr().err
+
+
+def test_the_progress_bar_names_the_round_and_the_error(capsys, monkeypatch):
+    monkeypatch.setattr(runs, "PATIENCE", 0)
+    with Runner(lambda a, b: a * b, ["a", "b"]) as runner:
+        runner(points())
+        runner.show_error(0.0312, 0.01)
+        runner(points(seed=1))
+    last = capsys.readouterr().err.rpartition("\r")[2]
+    assert all(part in last for part in ("round 2", "80/80", "error 0.031, tol 0.01"))

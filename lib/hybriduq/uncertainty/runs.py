@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -103,6 +104,7 @@ class Runner:
         self._layout: Layout | None = None
         self._ledgers: list[Ledger] = []
         self._piloted = self._suspect = self._checked = self._store_checked = False
+        self._rounds = itertools.count(1)
         self._store: Store | None = None
         with contextlib.ExitStack() as resources:
             if store is not None:
@@ -112,7 +114,7 @@ class Runner:
             # Left unset, `disable` follows the TQDM_DISABLE variable.
             silence: dict[str, Any] = {} if progress else {"disable": True}
             self._bar = resources.enter_context(
-                tqdm(total=0, desc="Model runs", unit="run", delay=PATIENCE, miniters=1, **silence)
+                tqdm(total=0, unit="run", delay=PATIENCE, miniters=1, **silence)
             )
             self._resources = resources.pop_all()
 
@@ -132,6 +134,10 @@ class Runner:
         """The relative round-off of the model's outputs."""
         return self._layout.resolution if self._layout else Layout.resolution
 
+    def show_error(self, error: float, tol: float) -> None:
+        """Put the error so far on the progress bar, whose total is only that of the round."""
+        self._bar.set_postfix_str(f"error {error:.2g}, tol {tol:g}", refresh=False)
+
     def __call__(self, x: np.ndarray) -> np.ndarray:
         ledger = Ledger(np.array(x, dtype=float))
         if self._store:
@@ -139,6 +145,7 @@ class Runner:
         todo = np.flatnonzero(~ledger.done)
         if len(todo):
             self._bar.total += len(todo)
+            self._bar.set_description(f"Model runs to round {next(self._rounds)}", refresh=False)
             self._run(ledger, todo)
             if ledger.failed:
                 ledgers = [*self._ledgers, ledger]
