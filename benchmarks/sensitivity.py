@@ -8,11 +8,15 @@ leave-one-out selection, chaospy with its default least squares on at most 300 t
 has not met the target at the top of its ladder (320 runs for the chaos peers, where LARS gets slow)
 is credited with that budget.
 
-The ten models of the first row played no part in tuning. The trajectory is the 4-aminophenol
-model, four states at 50 times with 20% SD on six inputs. Its time is CPU time at the budget that
-meets the target, first with the closed-form model, then with the cost of one ``solve_ivp`` call
-added for each run. OpenTURNS gets one seed there.
-Run by ``python -m benchmarks.sensitivity``.
+The ten models of the first row played no part in tuning. GenzCornerPeak has two inputs: with more,
+its peak is too rare for the sampled reference.
+
+The trajectory is the 4-aminophenol model, four states at 50 times with 20% SD on six inputs. Its
+time is CPU time at the budget that meets the target, first with the closed-form model, then with
+the cost of one ``solve_ivp`` call added for each run. Our time includes the error estimate. The
+chaos peers are timed at their best degree alone, with the indices read straight off their
+coefficients. OpenTURNS fits the outputs one by one, so it gets one seed, every tenth output, and
+ten times its time. Run by ``python -m benchmarks.sensitivity``.
 """
 
 import math
@@ -39,7 +43,7 @@ TARGET = 0.005
 SET_ASIDE: list[tuple[Any, ...]] = [
     *((name,) for name in ["Borehole", "WingWeight", "OTLCircuit", "Flood", "Sulfur"]),
     *((name,) for name in ["Friedman6D", "Moon3D", "Welch20D"]),
-    ("GenzCornerPeak", 5),
+    ("GenzCornerPeak", 2),
     ("SobolLevitan", 6),
 ]
 #: From a model, a budget, a seed and a degree to the first-order and total indices.
@@ -214,8 +218,10 @@ def trajectory_table(quick: bool) -> pd.DataFrame:
         [hq.lognormal(nominal[name], 0.2 * nominal[name]) for name in names],
     )
     reference = model.reference(15)
+    thin = Model(lambda x: model.function(x)[:, 9::10], model.marginals)
+    runs, seconds = climb(openturns, thin, thin.reference(15), seeds=1)
     rows = {
-        key: climb(tool, model, reference, 1 if tool is openturns else 3)
+        key: (runs, 10 * seconds) if tool is openturns else climb(tool, model, reference)
         for key, tool in TOOLS.items()
     }
     table = pd.DataFrame(rows, index=["runs", "closed form"]).T

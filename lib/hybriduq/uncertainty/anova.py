@@ -68,7 +68,7 @@ def shares(parts: Array, d: int, floor: ArrayLike = 0) -> Array:
 
 
 def feasible(table: Array, dependent: Array, limit: Array | float) -> Array:
-    """Move ``parts`` or `shares` onto constraints that the truth obeys, which lessens errors."""
+    """Move ``parts`` or `shares` onto the constraints that the truth obeys."""
     d, table = len(dependent), np.concatenate([table[:1], np.maximum(table[1:], 0)])
     np.minimum(table[2:], limit, out=table[2:])
     first, total = table[2 : 2 + d], table[2 + d : 2 + 2 * d]
