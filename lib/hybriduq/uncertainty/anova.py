@@ -62,7 +62,7 @@ class Estimate:
 
 
 def shares(parts: Array, d: int, floor: ArrayLike = 0) -> Array:
-    """Return the mean, the variance and the 2d Sobol indices (NaN up to a variance of ``floor``)."""
+    """Return the mean, the variance and the 2d indices (NaN up to a variance of ``floor``)."""
     indices = parts[2 : 2 + 2 * d] / np.where(parts[1] > floor, parts[1], np.nan)
     return np.concatenate([parts[:2], indices])
 

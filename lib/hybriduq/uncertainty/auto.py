@@ -112,6 +112,7 @@ class Explorer:
                 error = surrogate.plain_error
                 error = surrogate.error if error <= tol or n > 250 else error
                 history.append((n, max(error, 1e-300)))
+                self.runner.show_error(error, tol)
                 target = max(tol, 1 / np.sqrt(self.spare))
                 if (
                     hand_over

@@ -73,6 +73,7 @@ class Race:
             by_input = self._overall_errors()
             designs = [*self.overall, *self.places]
             errors = np.r_[by_input.max(axis=1), self._place_errors()]
+            self.runner.show_error(errors.max(), tol)
             costs = np.array([self.sampler.cost(design.layout) for design in designs])
             urgency = errors * (errors > tol) * (costs > 1)
             if self.space.k:  # if the runs end early, the headline figures should have had most

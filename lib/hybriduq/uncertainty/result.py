@@ -227,7 +227,7 @@ class Result:
         return tuple(map(self._shaped, self._estimate.band(beta_aleatoric, beta_epistemic)))
 
     def cdf_bounds(self, values: ArrayLike) -> tuple[Any, ...]:
-        """Return the output's p-box: the bounds of P(y <= value), as (*values.shape, ...)."""
+        """Return the output's p-box: the bounds of P(y <= value), as ``(*values.shape, ...)``."""
         at = np.asarray(values, dtype=float)
 
         def cdf(y: Array) -> Array:
