@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 from collections import namedtuple
@@ -295,7 +296,13 @@ def test_a_model_that_never_works_is_given_up_early(vectorized):
     assert len(model.sizes) < 30
 
 
-def test_only_long_work_shows_a_progress_bar(capsys, monkeypatch):
+@pytest.fixture
+def visible_bar(monkeypatch):
+    """Override TQDM_DISABLE, if the environment sets it."""
+    monkeypatch.setattr(runs, "tqdm", functools.partial(runs.tqdm, disable=False))
+
+
+def test_only_long_work_shows_a_progress_bar(capsys, monkeypatch, visible_bar):
     run(lambda a, b: a * b)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(runs, "PATIENCE", 0)
@@ -305,7 +312,7 @@ def test_only_long_work_shows_a_progress_bar(capsys, monkeypatch):
     assert "40/40" in capsys.readouterr().err
 
 
-def test_the_progress_bar_names_the_round_and_the_error(capsys, monkeypatch):
+def test_the_progress_bar_names_the_round_and_the_error(capsys, monkeypatch, visible_bar):
     monkeypatch.setattr(runs, "PATIENCE", 0)
     with Runner(lambda a, b: a * b, ["a", "b"]) as runner:
         runner(points())
