@@ -21,17 +21,19 @@ exclude_patterns = [".*", "build"]
 
 nb_execution_mode = "off"
 nb_render_markdown_format = "myst"
+nb_code_prompt_show, nb_code_prompt_hide = "Show the solution", "Hide the solution"
 myst_enable_extensions = ["amsmath", "dollarmath"]
 myst_dmath_double_inline = True
 myst_heading_anchors = 3
 
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]
 
 html_theme = "furo"
 html_title = "hybriduq"
 html_copy_source = False
+html_show_search_summary = False  # it needs a web server
 html_static_path = ["static"]
 html_css_files = ["book.css"]
 
