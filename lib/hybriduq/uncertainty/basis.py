@@ -130,6 +130,12 @@ class Basis:
         """The polynomials at the nodes."""
         return self(self.nodes)
 
+    @cached_property
+    def rule_error(self) -> float:
+        """The quadrature's own error, from half of its nodes; it matters for a histogram."""
+        half = self.table[1:3].reshape(2, len(self._outer), -1)[..., ::2] @ self._inner[::2]
+        return float(np.abs(half @ self._outer).max() / self._inner[::2].sum())
+
     @property
     def sharpness(self) -> float:
         """How much of a fine detail is left in its mean at fixed θ: one for a bare interval."""

@@ -213,6 +213,7 @@ class Surrogate:
         """Return the draws' 95% point, and an allowance for what a handful of runs cannot show."""
         n = len(self._y)
         unseen = (8 / n) ** 3 * max(1 - n / 64, 0) * bool(self._groups)
+        unseen += max(basis.rule_error for basis in self.bases.each.values())
         # Even a near-perfect fit is a guess in the tails beyond the runs.
         unseen += min(3 * np.sqrt(self._doubt.max()), 2e-4)
         return float(np.nan_to_num(np.quantile(errors, 0.95), nan=np.inf, posinf=np.inf) + unseen)
