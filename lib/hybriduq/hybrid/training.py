@@ -258,7 +258,7 @@ def levenberg_marquardt(
         An earlier fit whose noise and α to begin with, when ``problem.start`` is its parameters.
     """
     state = _State(problem, np.asarray(problem.start, float))
-    check_size(*state.jacobian.shape)
+    check_size(len(state.jacobian), len(problem.start))
     if warm is not None and warm.alpha and len(warm.noise) == len(state.noise):
         state.prior = 2 * warm.alpha
         state.set_noise(warm.noise)
@@ -286,7 +286,8 @@ def levenberg_marquardt(
             radius = max(radius, 1e-3)  # the new noise and prior have moved the optimum
         if state.has_weights and len(history) > PATIENCE:
             recent = [row["log_evidence"] for row in history[-PATIENCE:]]
-            converged |= bool(np.ptp(recent) < tol * max(state.counts @ state.redundancy**0.5, 100))
+            enough = max(float(state.counts @ state.redundancy**0.5), 100)
+            converged |= bool(np.ptp(recent) < tol * enough)
     return state.finish(history, bool(converged))
 
 

@@ -49,7 +49,8 @@ def cover(values: Array, slack: float, most: int) -> tuple[list[int], float]:
 class Search:
     """Finds where the rows of `criteria` are least and greatest, for each output.
 
-    ``floor`` (m,) is the conditional variance below which indices count as undefined.
+    ``floor`` (m,) is the conditional variance below which indices count as undefined. A ``quick``
+    search stays on each input's grid, which is close enough to judge the extremes' error.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Search:
     ) -> None:
         m = expansion.coefficients.shape[1]
         self.thorough = m < 8 and not quick
+        self.zooms = 0 if quick else 9
         # An error in an extreme's place changes its value only to second order.
         self.expansion = expansion.pruned(*(1e-8, 3000) if self.thorough else (1e-6, 250))
         self.expansion.coefficients[0] = 0  # a large mean would swamp the quadratic forms
@@ -167,7 +169,7 @@ class _Goals:
         inside = np.flatnonzero((point % 1).any(axis=1))
         moves = np.array(list(itertools.product([0, -1, 1], repeat=k))) / CELLS[k - 1]
         forms = [form[inside] for form in forms]
-        for _ in range(9 if len(inside) else 0):
+        for _ in range(self.search.zooms if len(inside) else 0):
             moves = moves / 2
             tried = np.clip(point[inside, None] + moves, 0, 1)
             r = expansion.factors(i, tried.reshape(-1, k))

@@ -175,7 +175,7 @@ def _columns(
     taken, found = {*wanted, *others}, {}
     spare = [label for label in table.columns if label not in taken]
     for name in wanted:
-        label = name if name in table else None
+        label: Any = name if name in table else None
         if label is None and spare:
             label = find_column(table[spare], name)
         if label is not None:

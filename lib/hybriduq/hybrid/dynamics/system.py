@@ -190,7 +190,7 @@ def check_pointwise(structure: Structure, extra: Mapping[str, float]) -> None:
             values = p | {name: runs[points] for name, runs in varied.items()}
             found = _call(role, structure, np.array(points, float), y[:, points], values)
             firsts.append(_stack(role, found, tuple(found), y)[:, 0])
-        if not np.allclose(*firsts, rtol=1e-9, atol=0, equal_nan=True):
+        if not np.allclose(firsts[0], firsts[1], rtol=1e-9, atol=0, equal_nan=True):
             raise ValueError(
                 f"{role} mixes the points that it is given at once, as .sum(), .max() or "
                 "torch.norm do. Reduce over the states alone, as in sum(y.values()) or "

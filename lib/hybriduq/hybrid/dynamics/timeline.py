@@ -155,9 +155,8 @@ def _segments(
     if structure.on_event is None:
         add[kind == 2] = event_columns(states)
     order = np.argsort(start, kind="stable")
-    start, span, kind, keep, add, events = (
-        a[order] for a in (start, span, kind, keep, add, events)
-    )
+    start, span, kind = start[order], span[order], kind[order]
+    keep, add, events = keep[order], add[order], events[order]
 
     inputs, slopes = _sample(structure, experiment, start)
     expected = inputs[:-1] + slopes[:-1] * span[:-1, None]
