@@ -19,9 +19,10 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 MAY_IMPORT = {
     "plots": set(),
     "tables": set(),
+    "threads": set(),
     "processes": set(),
-    "uncertainty": {"plots", "tables"},
-    "hybrid": {"plots", "tables", "uncertainty"},
+    "uncertainty": {"plots", "tables", "threads"},
+    "hybrid": {"plots", "tables", "threads", "uncertainty"},
     "compendium": {"plots", "tables"},
 }
 NEVER_IMPORTS = {

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..threads import single_threaded
 from .curvature import weight_posterior
 from .network import Network
 from .problem import Fit, Problem, check_size
@@ -116,6 +117,7 @@ class BayesianMLP(TableRegressor):
         self.max_iter = max_iter
         self.random_state = random_state
 
+    @single_threaded()
     def fit(self, X: Any, y: Any) -> Self:
         """Train on ``X (n, d)`` and ``y (n,)`` or ``(n, m)``."""
         x, y = self._training_data(X, y)
@@ -146,6 +148,7 @@ class BayesianMLP(TableRegressor):
         self.performance_ratio_, self.msereg_ = ratio, ratio * self.msw_ + (1 - ratio) * self.mse_
         return self
 
+    @single_threaded()
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict, in y's shape; with ``return_std`` also the SD of a new measurement."""
         x = self._inputs(X)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from ..threads import single_threaded_torch
 from .dynamics import report
 from .dynamics.experiments import Experiment, is_several, read_experiments
 from .dynamics.fitting import fit_experiments, given_noise
@@ -154,6 +155,7 @@ class HybridODE:
             Unknowns(self.structure, np.array([[*initial.values()]]), {}), np.empty(0)
         )
 
+    @single_threaded_torch()
     def fit(
         self,
         data: pd.DataFrame | Sequence[pd.DataFrame],

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from sklearn.preprocessing import PolynomialFeatures
 
+from ..threads import single_threaded_torch
 from .network import Network
 from .problem import Problem
 from .regressor import Scaling, TableRegressor
@@ -64,6 +65,7 @@ class PolyMLP(TableRegressor):
         self.validation_fraction = validation_fraction
         self.random_state = random_state
 
+    @single_threaded_torch()
     def fit(self, X: Any, y: Any, validation: tuple[Any, Any] | None = None) -> Self:
         """Train on ``X (n, d)`` and ``y (n,)`` or ``(n, m)``.
 

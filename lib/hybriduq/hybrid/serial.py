@@ -11,6 +11,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from ..tables import find_column
+from ..threads import single_threaded_torch
 from .bayesian_mlp import best_of_starts, hedged, in_batches, regression
 from .latent import Link
 from .network import Network
@@ -87,6 +88,7 @@ class SerialHybrid(TableRegressor):
         self.learning_rate = learning_rate
         self.random_state = random_state
 
+    @single_threaded_torch()
     def fit(self, X: Any, y: Any) -> Self:
         """Train on ``X (n, d)`` and ``y (n,)`` or ``(n, m)``."""
         if self.optimizer not in ("lm", "adam"):
@@ -142,6 +144,7 @@ class SerialHybrid(TableRegressor):
         self.history_, self.n_iter_ = fit.history, len(fit.history)
         return self
 
+    @single_threaded_torch()
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict, in y's shape; with ``return_std`` also the SD of a new measurement."""
         x = self._inputs(X)

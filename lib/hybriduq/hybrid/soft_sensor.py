@@ -11,6 +11,7 @@ from sklearn.linear_model import BayesianRidge
 from sklearn.model_selection import KFold
 from threadpoolctl import threadpool_limits
 
+from ..threads import single_threaded
 from .gaussian_process import GaussianProcesses
 from .region import Region
 from .regressor import Scaling, TableRegressor
@@ -49,6 +50,7 @@ class SoftSensor(TableRegressor):
     def __init__(self, *, random_state: Any = 0) -> None:
         self.random_state = random_state
 
+    @single_threaded()
     def fit(self, X: Any, y: Any) -> Self:
         """Train on ``X (n, d)`` and ``y (n,)`` or ``(n, m)``."""
         x, y = self._training_data(X, y)
@@ -69,6 +71,7 @@ class SoftSensor(TableRegressor):
         self.held_out_rmse_ = np.array([stack.rmse for stack in self._stacks]) * self._y_scaling.sd
         return self
 
+    @single_threaded()
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict, in y's shape; with ``return_std`` also the SD of a new measurement."""
         x = self._inputs(X)

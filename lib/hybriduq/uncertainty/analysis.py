@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..threads import single_threaded
 from .anova import Estimate, Known, constant_outputs, feasible
 from .auto import auto, reference
 from .pem import pem
@@ -21,6 +22,7 @@ from .space import Array, Space
 DEFAULT_RUNS, MAX_RUNS = 2**23, 50_000_000
 
 
+@single_threaded()
 def analyze(
     model: Callable[..., Any],
     inputs: Mapping[str, Any],

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from ..threads import single_threaded
 from . import display
 from .anova import Estimate, feasible, shares
 from .space import Array, Space
@@ -276,6 +277,7 @@ class Result:
         return self._estimate.parts[2 + 2 * self._space.d :]
 
     @property
+    @single_threaded()
     def _bounds(self) -> list[Array]:
         sides = [feasible(side, self._space.dependent, 1) for side in self._estimate.box.bounds]
         for side in sides:
@@ -284,9 +286,11 @@ class Result:
         return sides
 
     @property
+    @single_threaded()
     def _narrowing(self) -> Array:
         return np.clip(self._estimate.box.narrowing, 0, 1) * ~self._estimate.constant
 
+    @single_threaded()
     def _over_box(self, statistic: Callable[[Array], Array]) -> tuple[Array, Array]:
         if self._estimate.scenarios is None:
             raise ValueError("The PEM gives moments, not probabilities. Use method='auto'.")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from hybriduq.threads import single_threaded
 from hybriduq.uncertainty.calls import (
     SCALAR_REMEDY,
     Caller,
@@ -138,6 +139,7 @@ class Runner:
         """Put the error so far on the progress bar, whose total is only that of the round."""
         self._bar.set_postfix_str(f"error {error:.2g}, tol {tol:g}", refresh=False)
 
+    @single_threaded(False)
     def __call__(self, x: np.ndarray) -> np.ndarray:
         ledger = Ledger(np.array(x, dtype=float))
         if self._store:

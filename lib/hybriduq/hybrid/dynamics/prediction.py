@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from ...threads import single_threaded_torch
 from . import collocation, marching
 from .experiments import Experiment
 from .misfit import Unknowns
@@ -48,6 +49,7 @@ class Estimate:
                 values[i] = slopes[i] @ self.vector
         return values, slopes
 
+    @single_threaded_torch()
     def trajectory(
         self,
         experiment: Experiment,
@@ -119,6 +121,7 @@ class Response:
     def __repr__(self) -> str:
         return f"Response({', '.join(self.defaults)}) at {len(self.timeline.rows)} times"
 
+    @single_threaded_torch()
     def __call__(self, /, **given: Any) -> dict[str, np.ndarray]:
         known = [*self.defaults, *self.optional]
         if unknown := [name for name in given if name not in known]:
