@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "plots": set(),
     "tables": set(),
     "threads": set(),
-    "processes": set(),
+    "processes": {"tables"},
     "uncertainty": {"plots", "tables", "threads"},
     "hybrid": {"plots", "tables", "threads", "uncertainty"},
     "compendium": {"plots", "tables"},

@@ -1,12 +1,11 @@
 """The notebooks of a compendium and their parameters."""
 
 import ast
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import nbformat
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
@@ -38,12 +37,13 @@ def load(path: Path) -> Notebook:
     """Read a notebook's title and the literals in its ``parameters`` cell."""
     content = path.read_bytes()
     try:
-        node = nbformat.reads(content.decode(), as_version=4)
-    except (ValueError, nbformat.ValidationError) as error:
+        node = json.loads(content)  # nbformat takes seconds to import
+    except ValueError as error:
         raise UsageError(f"{path.name} is not a readable notebook: {error}") from None
-    headings = (cell.source for cell in node.cells if cell.cell_type == "markdown")
+    cells = [("".join(cell["source"]), cell) for cell in node["cells"]]
+    headings = (text for text, cell in cells if cell["cell_type"] == "markdown")
     title = next(headings, "").partition("\n")[0].lstrip("# ")
-    code = (cell.source for cell in node.cells if "parameters" in cell.metadata.get("tags", ()))
+    code = (text for text, cell in cells if "parameters" in cell["metadata"].get("tags", ()))
     try:
         defaults = dict(map(_assignment, ast.parse(next(code, "")).body))
     except (SyntaxError, ValueError):
@@ -51,8 +51,8 @@ def load(path: Path) -> Notebook:
             f"The parameters cell of {path.name} may hold only lines such as `name = literal`. "
             "Derive other values in the next cell, where they see an override."
         ) from None
-    smoke = node.metadata.get("hybriduq", {}).get("smoke", {})
-    return Notebook(path, content, title, defaults, dict(smoke))
+    smoke = node["metadata"].get("hybriduq", {}).get("smoke", {})
+    return Notebook(path, content, title, defaults, smoke)
 
 
 def _assignment(line: ast.stmt) -> tuple[str, Any]:

@@ -1,5 +1,6 @@
 """A notebook's link to the compendium: what it reads, and the figures and claims it writes."""
 
+import inspect
 import json
 import os
 from collections.abc import Callable
@@ -113,8 +114,6 @@ class Chapter:
 
         if self.headless:
             return show()
-        import inspect
-
         import ipywidgets
 
         sliders = {}

@@ -116,7 +116,7 @@ def _execute(working_directory: str, parameters: dict[str, Any]) -> None:
             config.KernelManager.transport = "ipc"
             config.KernelManager.ip = str(Path(sockets, "kernel"))
         try:
-            papermill.execute_notebook(
+            node = papermill.execute_notebook(
                 _SOURCE,
                 EXECUTED,
                 parameters,
@@ -128,6 +128,7 @@ def _execute(working_directory: str, parameters: dict[str, Any]) -> None:
                 store_widget_state=False,
                 start_timeout=300,
             )
+            nbformat.write(_without_timings(node), EXECUTED)
             return
         except papermill.PapermillExecutionError as error:
             cause = f"{error.ename}: {error.evalue}"
@@ -137,6 +138,18 @@ def _execute(working_directory: str, parameters: dict[str, Any]) -> None:
     started = [cell for cell in cells if cell.metadata.get("papermill", {}).get("start_time")]
     first_line = started[-1].source.partition("\n")[0]
     Path(_FAILURE).write_text(f"cell {len(started)} ({first_line}): {cause}", encoding="utf-8")
+
+
+def _without_timings(node: Any) -> Any:
+    """Remove what would differ between two runs of the same notebook."""
+    node.metadata.pop("papermill", None)
+    node.metadata["language_info"] = {"name": "python", "pygments_lexer": "ipython3"}
+    for cell in node.cells:
+        for key in ("papermill", "execution"):
+            cell.metadata.pop(key, None)
+        if not cell.metadata.get("tags"):
+            cell.metadata.pop("tags", None)
+    return node
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import nbformat
 import pandas as pd
 
 from hybriduq.compendium.execution import EXECUTED, Job
@@ -79,17 +78,6 @@ def publish(
 
 
 def publish_notebook(job: Job, target: Path) -> None:
-    """Write the executed notebook to ``target/notebooks``, without papermill's timings."""
-    node = nbformat.read(job.folder / EXECUTED, as_version=4)
-    node.metadata.pop("papermill", None)
-    node.metadata["language_info"] = {"name": "python", "pygments_lexer": "ipython3"}
-    for cell in node.cells:
-        for key in ("papermill", "execution"):
-            cell.metadata.pop(key, None)
-        if not cell.metadata.get("tags"):
-            cell.metadata.pop("tags", None)
+    """Move the executed notebook to ``target/notebooks``."""
     (target / "notebooks").mkdir(exist_ok=True)
-    draft = job.folder / "clean.ipynb"
-    nbformat.write(node, draft)
-    # The notebook is also the source, so it is replaced whole or not at all.
-    shutil.move(draft, target / "notebooks" / job.notebook.path.name)
+    shutil.move(job.folder / EXECUTED, target / "notebooks" / job.notebook.path.name)
