@@ -195,11 +195,38 @@ def test_a_growth_law_is_learned_from_fed_batches(features):
     band = model.predict(feeds[1], initial=starts[1], level=0.6827)
     draws = model.response(feeds[1], initial=starts[1])(network=np.arange(200))["X"]
     np.testing.assert_allclose(draws.std(axis=0), band["X_upper"] - band["X"], rtol=0.25, atol=1e-9)
+    assert {"S"} <= set(model.features_) <= {"S", "X"}  # two runs barely tell these apart
     if features:
         unseen = model.learned(feeds[2], initial=starts[2])
         assert (unseen["X"] - runs[2]["X"]).abs().mean() < 0.1  # the noise
         np.testing.assert_allclose(unseen["mu"], haldane(unseen["S"]), atol=0.03)
     assert model.parameters_["Y"] == pytest.approx(0.5, abs=0.01)
+
+
+def test_features_that_do_not_matter_are_dropped():
+    plant = hq.HybridODE(both_steps, INITIAL, {"k": 0.7})
+    starts, rng = [{"A": 1.0}, {"A": 0.5}], np.random.default_rng(0)
+    runs = [plant.predict(TIMES[::2], initial=start) for start in starts]
+    tables = [(run + rng.normal(0, [0, 0.01, 0.01, 0.01], run.shape)).assign(T=300) for run in runs]
+    chosen = hybrid(inputs=["T"]).fit(tables, initial=starts)
+    named = hybrid(inputs=["T"], features=[*INITIAL, "T"]).fit(tables, initial=starts)
+    assert chosen.features_ == ["B", "T"]  # T never varied, so nothing speaks against it
+    assert named.features_ == [*INITIAL, "T"]
+    assert "higher without A and C" in repr(chosen)
+
+    new, start = pd.DataFrame({"t": TIMES, "T": 300}), {"A": 0.7, "B": 0.2}
+    truth = plant.predict(TIMES, initial=start)
+    errors = [(m.predict(new, initial=start) - truth).abs().max().max() for m in (chosen, named)]
+    assert errors[0] < min(0.02, errors[1])
+    np.testing.assert_allclose(
+        chosen.response(new, initial=start)()["C"][0],
+        chosen.predict(new, initial=start)["C"],
+        atol=1e-5,
+    )
+
+
+def test_one_experiment_drops_no_feature(model):
+    assert model.features_ == list(INITIAL)
 
 
 def test_both_trainers_derivatives_match_finite_differences():

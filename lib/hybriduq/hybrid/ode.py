@@ -56,8 +56,9 @@ class HybridODE:
         States to whose derivatives the network adds, and entries of ``p`` that it supplies.
     hidden, features
         The network's layer widths, and what it sees: states, inputs, parameters or ``"t"``. By
-        default it sees the states and inputs. ``{"mu": ["S"], "correct": ["X"]}`` gives a learned
-        term, or the corrections, a network with features of its own.
+        default it sees the states and inputs, less those that a fit to several experiments does
+        better without. ``{"mu": ["S"], "correct": ["X"]}`` gives a learned term, or the
+        corrections, a network with features of its own.
     positive, bounds
         States, learned terms and parameters that cannot go negative; and ``(lower, upper)`` for
         estimated quantities, with None for no bound.
@@ -141,6 +142,7 @@ class HybridODE:
                 [*states, *inputs],
                 [*states, *inputs, *fixed, "t"],
             ),
+            selects=features is None,
             positive=names("positive", positive, [*states, *learn, *fixed]),
             bounds=intervals(bounds or {}, [*fixed, *states]),
             totals=totals,
@@ -228,6 +230,8 @@ class HybridODE:
         self.rmse_ = dict(zip(measured.names, rmse.tolist(), strict=True))
         self.sse_ = float(fit.residuals @ fit.residuals)
         self.n_weights_, self.effective_weights_ = len(fit.parameters) - m, fit.gamma
+        terms = unknowns.terms
+        self.features_ = list(compress(terms.features, terms.kept)) if terms else []
         self.log_evidence_, self.history_ = fit.log_evidence, fit.history
         self.converged_ = fit.converged or optimizer == "adam"
         return self

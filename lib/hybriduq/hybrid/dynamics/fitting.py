@@ -12,6 +12,7 @@ from ..problem import Fit, check_size
 from ..training import adam, levenberg_marquardt
 from .experiments import Experiment
 from .misfit import Data, Misfit, Unknowns, gather
+from .relevance import drop_features
 from .scaling import natural_scales, scale_network
 from .structure import Structure, numbers
 from .system import SimulationError
@@ -63,6 +64,11 @@ def fit_experiments(
     fit = _best_attempt(
         misfit, _attempts(partial(pulled, unknowns), start, noise, rng), noise, max_iter
     )
+    # Along one trajectory every feature follows the time, so any could stand in for another.
+    if unknowns.terms and structure.selects and len(experiments) > 1 and not max_iter:
+        train = partial(_train, start=start, noise=noise, max_iter=FIRST_ITERATIONS)
+        misfit, fit = drop_features(misfit, unknowns.terms, fit, train)
+        strict = Misfit(replace(misfit.unknowns, structure=structure), timeline, data)
     if not (fit.converged or max_iter):
         fit = _resume(misfit, fit, noise, MORE_ITERATIONS)
     path = strict.path = misfit.solve(fit.parameters)[0]

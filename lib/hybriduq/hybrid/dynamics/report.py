@@ -91,6 +91,11 @@ def describe(model: "HybridODE", estimate: Estimate) -> tuple[list[str], list[pd
     if structure.has_network:
         used = f"{model.effective_weights_:.0f} of the network's {model.n_weights_}"
         lines.append(f"The data determine about {used} weights.")
+        if dropped := [name for name in structure.features if name not in model.features_]:
+            lines.append(
+                f"The network sees only {_listed(model.features_)}: the evidence is higher without "
+                f"{_listed(dropped)}. Give features to decide that yourself."
+            )
     if streaky := list(compress(model.noise_, estimate.posterior.persistence)):
         lines.append(
             f"The residuals of {_listed(streaky)} run in streaks, so the model misses "

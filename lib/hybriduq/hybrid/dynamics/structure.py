@@ -61,9 +61,9 @@ def coefficients(argument: str, given: Any, states: Sequence[str]) -> np.ndarray
 class Structure:
     """`HybridODE`'s arguments in checked form.
 
-    ``views`` holds the features of each learned term, and of the corrections. ``totals`` and
-    ``reactions`` have a row for each total or reaction. With ``overdraft``, positive states may
-    go negative, although the user's functions still see zero.
+    ``views`` holds the features of each learned term, and of the corrections; with ``selects``, a
+    fit may drop some. ``totals`` and ``reactions`` have a row for each total or reaction. With
+    ``overdraft``, positive states may go negative, although the user's functions still see zero.
     """
 
     rhs: Equations
@@ -77,6 +77,7 @@ class Structure:
     correct: tuple[str, ...]
     learn: tuple[str, ...]
     views: dict[str, tuple[str, ...]]
+    selects: bool
     positive: tuple[str, ...]
     bounds: dict[str, tuple[float, float]]
     totals: np.ndarray

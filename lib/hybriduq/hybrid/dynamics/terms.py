@@ -67,9 +67,14 @@ class Branches:
     def initial(self, rng: np.random.Generator, varied: np.ndarray) -> np.ndarray:
         """Draw weights whose output is zero. A feature that never ``varied`` gets no say."""
         weights = np.concatenate([net.initial(rng, output_gain=0) for net, _ in self.parts])
-        for network, seen, own in self._each(weights):
-            network.layers(own)[0][0][~varied[seen]] = 0
-        return weights
+        return weights * self.live(varied)
+
+    def live(self, features: np.ndarray) -> np.ndarray:
+        """Return which weights matter to networks that see only the ``features`` marked True."""
+        live = np.ones(sum(network.n_weights for network, _ in self.parts), bool)
+        for network, seen, own in self._each(live):
+            network.layers(own)[0][0][~features[seen]] = False
+        return live
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class Terms:
     Attributes
     ----------
     features, centre, width
-        The network sees ``(feature - centre) / width``.
+        The network sees ``(feature - centre) / width``. A dropped feature's width is infinite.
     learned
         Each learned term's value at zero output, its change per unit output, and whether it is
         positive.
@@ -105,6 +110,11 @@ class Terms:
     closure: np.ndarray | None
     gates: np.ndarray
     anchor: np.ndarray
+
+    @property
+    def kept(self) -> np.ndarray:
+        """Which features have not been dropped."""
+        return np.isfinite(self.width)
 
     def inputs(self, values: Mapping[str, Any], like: Any) -> Any:
         """Return the scaled features, ``(n_points, n_features)``."""
