@@ -107,7 +107,7 @@ def analyze(
             f"After {result.n_runs:,} runs the error is {result.error:.2g}, above tol={tol:g}. "
             "The output may have very heavy tails; analyse its logarithm, or raise max_runs.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,  # past the decorator
         )
     return result
 
