@@ -137,7 +137,7 @@ class SerialHybrid(TableRegressor):
                 "Training stopped where white_box turns NaN or infinite, so the fit may be poor. "
                 "Give latent_bounds that keep z where white_box is defined.",
                 ConvergenceWarning,
-                stacklevel=2,
+                stacklevel=3,  # past the decorator
             )
         self.fit_, self.noise_ = hedged(problem, fit), fit.noise * unit
         self.n_weights_, self.gamma_ = network.n_weights, fit.gamma
