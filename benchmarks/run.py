@@ -1,4 +1,4 @@
-"""Run every benchmark, one after another, and print the table of ``docs/benchmarks.md``."""
+"""Run every benchmark, one after another, and print the figures of ``docs/benchmarks.md``."""
 
 import argparse
 import importlib
@@ -31,7 +31,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.topics).difference(TOPICS):
         parser.error(f"unknown topics: {', '.join(sorted(unknown))}")
-    os.environ["TQDM_DISABLE"] = "1"
+    # One thread for every tool, so that CPU times compare.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TQDM_DISABLE="1")
     print("|", " | ".join(name.capitalize() for name in COLUMNS), "|")
     print("|" + " --- |" * len(COLUMNS), flush=True)
     for topic in options.topics or TOPICS:
