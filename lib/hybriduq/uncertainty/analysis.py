@@ -13,6 +13,7 @@ import numpy as np
 from ..threads import single_threaded
 from .anova import Estimate, Known, constant_outputs, feasible
 from .auto import auto, reference
+from .calls import Layout
 from .pem import pem
 from .result import Result
 from .runs import Runner
@@ -101,7 +102,7 @@ def analyze(
                 space, runner, tol, budget, generator
             )
     estimate = _consistent(space, estimate)
-    result = Result(method, tol, runner.n_runs, space, estimate, _columns(runner.shapes))
+    result = Result(method, tol, runner.n_runs, space, estimate, _columns(Layout(runner.shapes)))
     if max_runs is None and result.error > tol:
         warnings.warn(
             f"After {result.n_runs:,} runs the error is {result.error:.2g}, above tol={tol:g}. "
@@ -151,10 +152,7 @@ def _consistent(space: Space, estimate: Estimate) -> Estimate:
     return replace(estimate, parts=parts, second=np.maximum(estimate.second, 0))
 
 
-def _columns(shapes: Mapping[Any, tuple[int, ...]]) -> dict[Any, Array]:
-    columns, start = {}, 0
-    for name, shape in shapes.items():
-        size = int(np.prod(shape))
-        columns[name] = start + np.arange(size).reshape(shape)
-        start += size
-    return columns
+def _columns(layout: Layout) -> dict[Any, Array]:
+    """Return each output's positions in a flat row, in that output's shape."""
+    positions = layout.unflatten(np.arange(sum(layout.sizes))[None])
+    return {name: rows[0] for name, rows in positions.items()}
