@@ -15,10 +15,10 @@ from scipy.integrate import solve_ivp
 import hybriduq as hq
 from hybriduq import plots
 from hybriduq.compendium.chapter import Chapter
-from hybriduq.hybrid.ode.arguments import checked_numbers
-from hybriduq.hybrid.ode.labels import with_model_names
-from hybriduq.hybrid.ode.stacked import split_data
-from hybriduq.hybrid.ode.user_functions import output_names
+from hybriduq.hybrid.ode.data.labels import with_model_names
+from hybriduq.hybrid.ode.data.stacked import split_data
+from hybriduq.hybrid.ode.definition.arguments import checked_numbers
+from hybriduq.hybrid.ode.definition.user_functions import output_names
 from hybriduq.tables import find_column, numeric_column
 
 EXAMPLE = "batch_reactor_simulated.csv"

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy.integrate import solve_ivp
 
 import hybriduq as hq
-from hybriduq.hybrid.ode.formula import Law
+from hybriduq.hybrid.ode.definition.formula import Law
 
 TIMES = np.linspace(0, 8, 13)
 SMALL = {"hidden": [4]}

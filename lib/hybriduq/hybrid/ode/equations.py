@@ -25,9 +25,8 @@ from typing import Any
 
 import numpy as np
 
-from hybriduq.hybrid.ode.arguments import Specification
-from hybriduq.hybrid.ode.embedding import EmbeddedNetwork
-from hybriduq.hybrid.ode.user_functions import (
+from hybriduq.hybrid.ode.definition.arguments import Specification
+from hybriduq.hybrid.ode.definition.user_functions import (
     Values,
     added_by_laws,
     array_library,
@@ -38,6 +37,7 @@ from hybriduq.hybrid.ode.user_functions import (
     on_copies,
     with_laws,
 )
+from hybriduq.hybrid.ode.learned.embedding import EmbeddedNetwork
 
 TINY = 1e-100  # keeps the logarithm of an empty supply finite
 

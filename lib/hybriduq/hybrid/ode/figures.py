@@ -12,10 +12,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hybriduq import plots
-from hybriduq.hybrid.ode.arguments import CORRECTIONS, checked_names
+from hybriduq.hybrid.ode.data.experiments import Experiment
+from hybriduq.hybrid.ode.definition.arguments import CORRECTIONS, checked_names
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.experiments import Experiment
-from hybriduq.hybrid.ode.prediction import FittedModel, predict_experiment
+from hybriduq.hybrid.ode.simulation.prediction import FittedModel, predict_experiment
 
 CURVE_POINTS = 200
 JUST_AFTER = 1e-9  # of an experiment's duration: where the curve is read after an event

@@ -10,18 +10,18 @@ import numpy as np
 import pandas as pd
 
 from hybriduq.hybrid.ode import report
-from hybriduq.hybrid.ode.arguments import NETWORK_FOLLOWS, Specification
-from hybriduq.hybrid.ode.experiments import Experiment
-from hybriduq.hybrid.ode.fitting import Outcome
-from hybriduq.hybrid.ode.noise import ColumnNoise
-from hybriduq.hybrid.ode.prediction import FittedModel
+from hybriduq.hybrid.ode.data.experiments import Experiment
+from hybriduq.hybrid.ode.definition.arguments import NETWORK_FOLLOWS, Specification
+from hybriduq.hybrid.ode.estimation.fitting import Outcome
+from hybriduq.hybrid.ode.inference.noise import ColumnNoise
+from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.threads import single_threaded_torch
 
 if TYPE_CHECKING:  # these are slow to import, so the methods that need them do it
     from matplotlib.figure import Figure
 
-    from hybriduq.hybrid.ode.planning import NextExperiment
-    from hybriduq.hybrid.ode.profiles import Profile
+    from hybriduq.hybrid.ode.doe.planning import NextExperiment
+    from hybriduq.hybrid.ode.inference.profiles import Profile
     from hybriduq.uncertainty.inputs import Ensemble
 
 
@@ -42,7 +42,7 @@ class FitResults:
         makes the network compensate for each draw, as it does in the fit. A parameter in
         ``varies`` has the distribution of a new run's value.
         """
-        from hybriduq.hybrid.ode.marginals import marginal_distributions
+        from hybriduq.hybrid.ode.inference.marginals import marginal_distributions
         from hybriduq.uncertainty.inputs import Correlated
 
         errors = self.summary()["standard error"].filter(self._fitted.unknowns.spec.estimate)
@@ -92,7 +92,7 @@ class FitResults:
         level
             The confidence level of the interval.
         """
-        from hybriduq.hybrid.ode.profiles import trace_profile
+        from hybriduq.hybrid.ode.inference.profiles import trace_profile
 
         self._require_fit(level=level)
         if self.structure.varies:
@@ -187,7 +187,7 @@ class FitResults:
         rng
             The seed of the search.
         """
-        from hybriduq.hybrid.ode.planning import plan_experiment
+        from hybriduq.hybrid.ode.doe.planning import plan_experiment
 
         self._require_fit(level=0.5 if level is None else level)
         options: dict[str, Any] = {"measure": measure, "limits": limits, "level": level, "rng": rng}

@@ -18,17 +18,18 @@ from warnings import warn
 import numpy as np
 import pandas as pd
 
-from hybriduq.hybrid.ode import _laws, mixed_effects
+from hybriduq.hybrid.ode import _laws
 from hybriduq.hybrid.ode._laws.forms import SYMBOLS
 from hybriduq.hybrid.ode._solve import SimulationError
-from hybriduq.hybrid.ode.arguments import Specification
-from hybriduq.hybrid.ode.committee import Committee
-from hybriduq.hybrid.ode.experiments import Experiment
-from hybriduq.hybrid.ode.fitting import Outcome, build_misfit
-from hybriduq.hybrid.ode.laplace import LaplacePosterior, laplace_posterior
-from hybriduq.hybrid.ode.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.prediction import FittedModel
-from hybriduq.hybrid.ode.scaling import ROUND_OFF
+from hybriduq.hybrid.ode.data.experiments import Experiment
+from hybriduq.hybrid.ode.definition.arguments import Specification
+from hybriduq.hybrid.ode.estimation import mixed_effects
+from hybriduq.hybrid.ode.estimation.fitting import Outcome, build_misfit
+from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
+from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior, laplace_posterior
+from hybriduq.hybrid.ode.learned.committee import Committee
+from hybriduq.hybrid.ode.learned.scaling import ROUND_OFF
+from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 
 #: The most rounds, the candidates that each refits, and those of the last, which fill the table.
 EFFORT = 4, 3, 5

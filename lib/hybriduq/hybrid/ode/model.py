@@ -13,20 +13,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hybriduq.hybrid.ode.arguments import UserFunction, specify
+from hybriduq.hybrid.ode.data.experiments import Experiment, check_tables, read_experiments
+from hybriduq.hybrid.ode.data.measurements import sd_columns
+from hybriduq.hybrid.ode.data.stacked import SplitData, as_in_fit, split_data
+from hybriduq.hybrid.ode.data.starts import estimating_starts, start_for_prediction, starts_for_fit
+from hybriduq.hybrid.ode.definition.arguments import UserFunction, specify
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.experiments import Experiment, check_tables, read_experiments
+from hybriduq.hybrid.ode.estimation.fitting import TRAINERS, fit_experiments
+from hybriduq.hybrid.ode.estimation.mixed_effects import fit_varying
+from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
 from hybriduq.hybrid.ode.fit_results import FitResults
-from hybriduq.hybrid.ode.fitting import TRAINERS, fit_experiments
-from hybriduq.hybrid.ode.inside import where_inside
-from hybriduq.hybrid.ode.measurements import sd_columns
-from hybriduq.hybrid.ode.mixed_effects import fit_varying
-from hybriduq.hybrid.ode.prediction import FittedModel, RunToPredict, predict_experiment
-from hybriduq.hybrid.ode.response import Response
-from hybriduq.hybrid.ode.running import beside_samples, updated
-from hybriduq.hybrid.ode.stacked import SplitData, as_in_fit, split_data
-from hybriduq.hybrid.ode.starts import estimating_starts, start_for_prediction, starts_for_fit
-from hybriduq.hybrid.ode.unknowns import Unknowns
+from hybriduq.hybrid.ode.simulation.inside import where_inside
+from hybriduq.hybrid.ode.simulation.prediction import FittedModel, RunToPredict, predict_experiment
+from hybriduq.hybrid.ode.simulation.response import Response
+from hybriduq.hybrid.ode.simulation.running import beside_samples, updated
 from hybriduq.threads import single_threaded_torch
 
 

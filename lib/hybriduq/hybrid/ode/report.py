@@ -7,8 +7,8 @@ from itertools import compress
 import numpy as np
 import pandas as pd
 
-from hybriduq.hybrid.ode.prediction import FittedModel
-from hybriduq.hybrid.ode.validation import helped
+from hybriduq.hybrid.ode.estimation.validation import helped
+from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 
 #: A summary is a list of sentences and tables.
 Summary = list[str | pd.DataFrame]

@@ -9,20 +9,20 @@ import pandas as pd
 
 from hybriduq.hybrid.network import Network
 from hybriduq.hybrid.ode._solve import SimulationError
-from hybriduq.hybrid.ode.arguments import Supply
-from hybriduq.hybrid.ode.committee import Committee
-from hybriduq.hybrid.ode.embedding import Branch, EmbeddedNetwork, LearnedTerm
-from hybriduq.hybrid.ode.experiments import Experiment, names_of, read_experiments
-from hybriduq.hybrid.ode.formula import Law
-from hybriduq.hybrid.ode.laplace import LaplacePosterior
+from hybriduq.hybrid.ode.data.experiments import Experiment, names_of, read_experiments
+from hybriduq.hybrid.ode.data.stacked import SplitData
+from hybriduq.hybrid.ode.data.starts import estimating_starts
+from hybriduq.hybrid.ode.definition.arguments import Supply
+from hybriduq.hybrid.ode.definition.formula import Law
+from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun
+from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
+from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior
+from hybriduq.hybrid.ode.inference.noise import ColumnNoise
+from hybriduq.hybrid.ode.learned.committee import Committee
+from hybriduq.hybrid.ode.learned.embedding import Branch, EmbeddedNetwork, LearnedTerm
+from hybriduq.hybrid.ode.learned.vicinity import Vicinity
 from hybriduq.hybrid.ode.model import HybridODE
-from hybriduq.hybrid.ode.noise import ColumnNoise
-from hybriduq.hybrid.ode.prediction import FittedModel
-from hybriduq.hybrid.ode.run_to_run import RunToRun
-from hybriduq.hybrid.ode.stacked import SplitData
-from hybriduq.hybrid.ode.starts import estimating_starts
-from hybriduq.hybrid.ode.unknowns import Unknowns
-from hybriduq.hybrid.ode.vicinity import Vicinity
+from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.hybrid.saving.archive import LoadError
 from hybriduq.hybrid.saving.probes import Probe, evenly_chosen
 

@@ -16,10 +16,10 @@ from scipy.spatial import KDTree
 
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode._ensemble.folds import Fold
-from hybriduq.hybrid.ode.embedding import Branch
-from hybriduq.hybrid.ode.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.scaling import FEATURE_RANGE, ROUND_OFF
-from hybriduq.hybrid.ode.vicinity import Vicinity
+from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
+from hybriduq.hybrid.ode.learned.embedding import Branch
+from hybriduq.hybrid.ode.learned.scaling import FEATURE_RANGE, ROUND_OFF
+from hybriduq.hybrid.ode.learned.vicinity import Vicinity
 
 #: The limits of the radius, as shares of the features' ranges. Distances grow with the root of the
 #: number of features, and so does the upper limit if there are more than FEW_FEATURES.

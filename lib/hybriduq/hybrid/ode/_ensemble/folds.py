@@ -5,8 +5,8 @@ from math import ceil
 
 import numpy as np
 
-from hybriduq.hybrid.ode.measurements import SOLVER_ERROR, TINY, Measurements
-from hybriduq.hybrid.ode.misfit import Misfit
+from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY, Measurements
+from hybriduq.hybrid.ode.estimation.misfit import Misfit
 
 #: A record is cut into this many blocks, of which a fold takes two that lie half a record apart.
 N_BLOCKS = 10

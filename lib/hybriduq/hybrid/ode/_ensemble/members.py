@@ -16,8 +16,8 @@ from hybriduq.hybrid.ode._ensemble.stopping import Score, StoppingRule
 from hybriduq.hybrid.ode._ensemble.tether import Tether
 from hybriduq.hybrid.ode._ensemble.white_box import WhiteBox
 from hybriduq.hybrid.ode._solve import SimulationError
-from hybriduq.hybrid.ode.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.training_run import Run
+from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
+from hybriduq.hybrid.ode.estimation.training_run import Run
 from hybriduq.threads import single_threaded_torch
 
 #: The most steps that refit the white box without a fold. It starts from its fit to all the data.

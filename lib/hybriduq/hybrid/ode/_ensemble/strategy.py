@@ -21,12 +21,12 @@ from hybriduq.hybrid.ode._ensemble.tether import Tether
 from hybriduq.hybrid.ode._ensemble.trials import hold_trials
 from hybriduq.hybrid.ode._ensemble.variation import widen
 from hybriduq.hybrid.ode._ensemble.white_box import fit_white_box
-from hybriduq.hybrid.ode.committee import Committee
-from hybriduq.hybrid.ode.laplace import LaplacePosterior, laplace_posterior
-from hybriduq.hybrid.ode.misfit import Misfit
-from hybriduq.hybrid.ode.scaling import with_network
-from hybriduq.hybrid.ode.training_run import Run, Trained
-from hybriduq.hybrid.ode.validation import validation_table
+from hybriduq.hybrid.ode.estimation.misfit import Misfit
+from hybriduq.hybrid.ode.estimation.training_run import Run, Trained
+from hybriduq.hybrid.ode.estimation.validation import validation_table
+from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior, laplace_posterior
+from hybriduq.hybrid.ode.learned.committee import Committee
+from hybriduq.hybrid.ode.learned.scaling import with_network
 from hybriduq.hybrid.problem import Problem, check_size
 from hybriduq.hybrid.training import posterior_at
 

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from hybriduq.hybrid.ode._ensemble.white_box import WhiteBox
-from hybriduq.hybrid.ode.measurements import SOLVER_ERROR, TINY
+from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY
 from hybriduq.hybrid.problem import Fit, Problem
 
 #: The prior is worth this many measurements of each output, as noisy as the white box is wrong.

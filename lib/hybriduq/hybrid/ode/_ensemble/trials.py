@@ -14,7 +14,7 @@ from hybriduq.hybrid.ode._ensemble.extent import Extent
 from hybriduq.hybrid.ode._ensemble.folds import Fold
 from hybriduq.hybrid.ode._ensemble.members import Member
 from hybriduq.hybrid.ode._solve import SimulationError
-from hybriduq.hybrid.ode.committee import Committee
+from hybriduq.hybrid.ode.learned.committee import Committee
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from scipy import linalg
 from hybriduq.hybrid.ode._ensemble.folds import N_BLOCKS
 from hybriduq.hybrid.ode._ensemble.tether import Tether
 from hybriduq.hybrid.ode._ensemble.trials import Trials
-from hybriduq.hybrid.ode.committee import Committee
-from hybriduq.hybrid.ode.laplace import LaplacePosterior
-from hybriduq.hybrid.ode.measurements import TINY
-from hybriduq.hybrid.ode.run_to_run import student_factor
-from hybriduq.hybrid.ode.training_run import Trained
+from hybriduq.hybrid.ode.data.measurements import TINY
+from hybriduq.hybrid.ode.estimation.run_to_run import student_factor
+from hybriduq.hybrid.ode.estimation.training_run import Trained
+from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior
+from hybriduq.hybrid.ode.learned.committee import Committee
 
 #: The held-out errors are taken as Student's t with these degrees of freedom, so that a few
 #: outliers do not set the variances.

@@ -8,9 +8,9 @@ import numpy as np
 from hybriduq.hybrid.ode import _search
 from hybriduq.hybrid.ode._ensemble.annealing import Annealing
 from hybriduq.hybrid.ode._solve import SimulationError
-from hybriduq.hybrid.ode.measurements import TINY
-from hybriduq.hybrid.ode.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.training_run import Run
+from hybriduq.hybrid.ode.data.measurements import TINY
+from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
+from hybriduq.hybrid.ode.estimation.training_run import Run
 
 ITERATIONS = 20
 #: An output is missed if the residuals are this share of its spread, and are not random.

@@ -19,12 +19,12 @@ from scipy.interpolate import RBFInterpolator
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode._laws.substitution import Target
 from hybriduq.hybrid.ode._solve.radau import Mesh
+from hybriduq.hybrid.ode.data.measurements import TINY
+from hybriduq.hybrid.ode.definition.formula import Law
+from hybriduq.hybrid.ode.definition.user_functions import Values, as_rows
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.formula import Law
-from hybriduq.hybrid.ode.laplace import LEAST_SINGULAR_VALUE
-from hybriduq.hybrid.ode.measurements import TINY
-from hybriduq.hybrid.ode.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.user_functions import Values, as_rows
+from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
+from hybriduq.hybrid.ode.inference.laplace import LEAST_SINGULAR_VALUE
 
 MOST_ANCHORS = 160
 #: Points are the same if their features agree to this many decimals of their ranges.

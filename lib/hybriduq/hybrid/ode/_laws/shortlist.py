@@ -14,7 +14,7 @@ from scipy.optimize import leastsq
 
 from hybriduq.hybrid.ode._laws.forms import SYMBOLS, Family, Form, is_signed, symbols_in
 from hybriduq.hybrid.ode._laws.influence import LinearFit
-from hybriduq.hybrid.ode.formula import as_function
+from hybriduq.hybrid.ode.definition.formula import as_function
 
 #: The search ends when this many of the best forms have been explored, or this many in all.
 BEAM, MOST_EXPLORED = 4, 14

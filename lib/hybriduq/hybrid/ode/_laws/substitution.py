@@ -15,15 +15,15 @@ from hybriduq.hybrid.objective import FIRST_ALPHA
 from hybriduq.hybrid.ode._ensemble.annealing import Annealing
 from hybriduq.hybrid.ode._laws.forms import SYMBOLS, is_signed
 from hybriduq.hybrid.ode._search.logarithms import descend_from
-from hybriduq.hybrid.ode.arguments import CORRECTIONS, Specification, checked_names
-from hybriduq.hybrid.ode.committee import Committee
-from hybriduq.hybrid.ode.formula import Law
-from hybriduq.hybrid.ode.measurements import TINY
-from hybriduq.hybrid.ode.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.prediction import FittedModel
-from hybriduq.hybrid.ode.scaling import LEAST_COEFFICIENT
-from hybriduq.hybrid.ode.training_run import Run, Trained
-from hybriduq.hybrid.ode.unknowns import Unknowns
+from hybriduq.hybrid.ode.data.measurements import TINY
+from hybriduq.hybrid.ode.definition.arguments import CORRECTIONS, Specification, checked_names
+from hybriduq.hybrid.ode.definition.formula import Law
+from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
+from hybriduq.hybrid.ode.estimation.training_run import Run, Trained
+from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
+from hybriduq.hybrid.ode.learned.committee import Committee
+from hybriduq.hybrid.ode.learned.scaling import LEAST_COEFFICIENT
+from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.hybrid.training import MOST_ALPHA, posterior_at
 
 #: The most iterations of a refit. The screening has brought it close already.

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import special
 
-from hybriduq.hybrid.ode.measurements import SIGNIFICANT, TINY
-from hybriduq.hybrid.ode.training_run import Trained
+from hybriduq.hybrid.ode.data.measurements import SIGNIFICANT, TINY
+from hybriduq.hybrid.ode.estimation.training_run import Trained
 
 # Each share is of the spread of an output's measured values.
 HOPELESS = 0.7  # the share left unexplained in every output

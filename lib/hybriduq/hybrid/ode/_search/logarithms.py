@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from hybriduq.hybrid.ode.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.training_run import Run, Trained
+from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
+from hybriduq.hybrid.ode.estimation.training_run import Run, Trained
 from hybriduq.hybrid.problem import Fit, Problem
 from hybriduq.hybrid.training import levenberg_marquardt
 

@@ -21,9 +21,9 @@ import numpy as np
 from hybriduq.hybrid.ode._search.doubts import has_pattern, idle_parameters, is_hopeless, is_stuck
 from hybriduq.hybrid.ode._search.logarithms import descend_from
 from hybriduq.hybrid.ode._solve import SimulationError
-from hybriduq.hybrid.ode.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.scaling import natural_scale
-from hybriduq.hybrid.ode.training_run import Trained
+from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
+from hybriduq.hybrid.ode.estimation.training_run import Trained
+from hybriduq.hybrid.ode.learned.scaling import natural_scale
 
 MOST_ITERATIONS = 300  # of one descent
 PULLED_ITERATIONS = 15  # of the descent that only brings another start near the data

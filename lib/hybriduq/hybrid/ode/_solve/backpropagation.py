@@ -10,8 +10,8 @@ from torchdiffeq import odeint
 from hybriduq.hybrid.ode._solve.pulses import find_turns
 from hybriduq.hybrid.ode._solve.safeguards import SimulationError
 from hybriduq.hybrid.ode._solve.timeline import Timeline
+from hybriduq.hybrid.ode.definition.user_functions import Values
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.user_functions import Values
 
 GRADIENT_TOLERANCE = 1e-5  # Adam's own steps are far coarser than this
 MOST_STEPS = 500  # between two rows; a system that needs more is stiff

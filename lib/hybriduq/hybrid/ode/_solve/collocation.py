@@ -19,8 +19,8 @@ from hybriduq.hybrid.ode._solve.radau import BUTCHER, CUBIC, Mesh, RadauSteps, S
 from hybriduq.hybrid.ode._solve.safeguards import SMALL, SimulationError
 from hybriduq.hybrid.ode._solve.stages import StageSystem
 from hybriduq.hybrid.ode._solve.timeline import Timeline
+from hybriduq.hybrid.ode.definition.user_functions import Values
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.user_functions import Values
 
 #: The default relative tolerance of the third-order estimate. The solution is far closer.
 TOLERANCE = 1e-6

@@ -20,10 +20,15 @@ from hybriduq.hybrid.ode._solve.pulses import FULL_SCAN
 from hybriduq.hybrid.ode._solve.radau import Solution
 from hybriduq.hybrid.ode._solve.safeguards import SimulationError
 from hybriduq.hybrid.ode._solve.timeline import Timeline, lay_out
-from hybriduq.hybrid.ode.arguments import Specification
+from hybriduq.hybrid.ode.data.experiments import Experiment
+from hybriduq.hybrid.ode.definition.arguments import Specification
+from hybriduq.hybrid.ode.definition.user_functions import (
+    Values,
+    as_rows,
+    output_names,
+    select_points,
+)
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.experiments import Experiment
-from hybriduq.hybrid.ode.user_functions import Values, as_rows, output_names, select_points
 
 #: Times that differ by less than this share of the experiment are the same, like 0.3 and 3 × 0.1.
 SAME_TIME = 1e-9

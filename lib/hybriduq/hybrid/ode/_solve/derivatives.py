@@ -25,8 +25,8 @@ from hybriduq.hybrid.ode._solve.radau import LinearSteps, Mesh, Solution
 from hybriduq.hybrid.ode._solve.stages import ORIGIN_WEIGHTS, StageSystem, solve_recurrence
 from hybriduq.hybrid.ode._solve.switches import Switches, find_switches
 from hybriduq.hybrid.ode._solve.timeline import Timeline
+from hybriduq.hybrid.ode.definition.user_functions import Values, as_rows
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.user_functions import Values, as_rows
 
 #: With fewer values than this for each state, and fewer than unknowns, the adjoint is quicker.
 FEW_VALUES = 4

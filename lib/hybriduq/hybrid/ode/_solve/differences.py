@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from hybriduq.hybrid.ode.definition.user_functions import Values, select_points
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.user_functions import Values, select_points
 
 #: A function of (equations, t, y, p) that returns m rows, of shape ``(m, n_points)``.
 Quantity = Callable[[HybridEquations, np.ndarray, np.ndarray, Values], np.ndarray]

@@ -12,8 +12,8 @@ from hybriduq.hybrid.ode._solve.radau import Solution, node_positions
 from hybriduq.hybrid.ode._solve.safeguards import SMALL, SimulationError, state_sizes
 from hybriduq.hybrid.ode._solve.stepping import Batch, Stepper, Stride
 from hybriduq.hybrid.ode._solve.timeline import Timeline
+from hybriduq.hybrid.ode.definition.user_functions import Values
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.user_functions import Values
 
 Result = TypeVar("Result")
 

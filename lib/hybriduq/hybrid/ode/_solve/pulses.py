@@ -12,8 +12,8 @@ import numpy as np
 
 from hybriduq.hybrid.ode._solve.differences import PART_SIZE
 from hybriduq.hybrid.ode._solve.timeline import Timeline
-from hybriduq.hybrid.ode.arguments import Specification
-from hybriduq.hybrid.ode.user_functions import Values, call_rhs, select_points
+from hybriduq.hybrid.ode.definition.arguments import Specification
+from hybriduq.hybrid.ode.definition.user_functions import Values, call_rhs, select_points
 
 #: The times in a full scan of an experiment. A pulse that fits between two of them can be missed.
 FULL_SCAN = 2**15

@@ -19,8 +19,8 @@ import numpy as np
 from hybriduq.hybrid.ode._solve.differences import linearize
 from hybriduq.hybrid.ode._solve.safeguards import state_sizes, trial_rates
 from hybriduq.hybrid.ode._solve.timeline import Timeline
+from hybriduq.hybrid.ode.definition.user_functions import Values, select_points
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.user_functions import Values, select_points
 
 #: The nodes, as fractions of a step.
 NODES = np.array([0, (4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1])

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from hybriduq.hybrid.ode.arguments import Specification
+from hybriduq.hybrid.ode.definition.arguments import Specification
+from hybriduq.hybrid.ode.definition.user_functions import Values, select_points
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.user_functions import Values, select_points
 
 #: Below this share of a state's size, its errors count as absolute and not as relative.
 SMALL = 1e-2

@@ -19,8 +19,8 @@ from hybriduq.hybrid.ode._solve.safeguards import (
     trial_rates,
 )
 from hybriduq.hybrid.ode._solve.timeline import Timeline
+from hybriduq.hybrid.ode.definition.user_functions import Values
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.user_functions import Values
 
 # The length of a step, as a share of the experiment. The longest lets a solver that is at rest
 # notice a change in rhs.

@@ -12,8 +12,8 @@ import numpy as np
 from hybriduq.hybrid.ode._solve.differences import STEP
 from hybriduq.hybrid.ode._solve.radau import Mesh
 from hybriduq.hybrid.ode._solve.safeguards import SMALL, trial_rates
+from hybriduq.hybrid.ode.definition.user_functions import Values, select_points
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.user_functions import Values, select_points
 
 SUDDEN = 0.95  # a jump is suspected if this share of f's change in a step lies between two nodes
 NEGLIGIBLE = 1e-4  # unless it would move the state by less than this share in the whole experiment

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from hybriduq.hybrid.ode.arguments import Specification
+from hybriduq.hybrid.ode.data.experiments import Experiment
+from hybriduq.hybrid.ode.definition.arguments import Specification
+from hybriduq.hybrid.ode.definition.user_functions import Values, array_library
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.experiments import Experiment
-from hybriduq.hybrid.ode.user_functions import Values, array_library
 
 #: The kinds of segment, in the order in which they follow one another at one instant.
 START, PULL, EVENT, STRETCH = range(4)

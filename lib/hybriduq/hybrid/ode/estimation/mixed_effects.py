@@ -1,0 +1,296 @@
+"""The fit of a model whose parameters differ from run to run: a nonlinear mixed-effects model.
+
+In run e a parameter has the value k + η_e, where η_e is normal with the SD τ. The fit alternates:
+
+1. With η held, it is an ordinary fit, in which η_e is one more input of run e.
+2. With the model linearised there, the residuals are r + J δx + Z δη, for the common vector x.
+   That is a linear mixed model. It gives τ by restricted maximum likelihood, and a step in η.
+
+τ is found as the penalty of Bayesian regularisation is, by τ² = Σ η² / γ, where γ counts how many
+of the η the data determine. The runs' values are thus drawn towards their mean, the more so the
+less their data say.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from hybriduq.covariance import symmetric_root
+from hybriduq.hybrid.ode import _solve
+from hybriduq.hybrid.ode.data.experiments import Experiment
+from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY
+from hybriduq.hybrid.ode.definition.arguments import Specification, UserFunction
+from hybriduq.hybrid.ode.estimation.fitting import Outcome, fit_experiments
+from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
+from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun
+from hybriduq.hybrid.ode.estimation.training_run import Trained
+from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
+from hybriduq.hybrid.ode.inference.laplace import LEAST_SINGULAR_VALUE, LaplacePosterior
+
+#: The most Gauss-Newton steps in η, and the shares of each that are tried in turn.
+MOST_STEPS, STEP_SHARES = 15, 0.5 ** np.arange(6)
+#: A step that lowers χ² by less than this is the last.
+SETTLED = 0.01
+#: The updates of τ in one linearised model. Each costs one solve of E v equations.
+SPREAD_ROUNDS = 30
+#: τ stays above this share of what one run's data can resolve, so that 1 / τ is finite.
+LEAST_SPREAD = 1e-3
+#: The limit on E v, since the linear mixed model's time grows with its cube.
+MOST_DEVIATIONS = 2000
+
+
+def fit_varying(spec: Specification, experiments: list[Experiment], **options: Any) -> Outcome:
+    """Fit a model with ``varies``. The ``options`` are those of `fit_experiments`."""
+    _check(spec, len(experiments), options["optimizer"])
+    if options["sigma"] is None:  # τ is weighed against the noise, so each column needs its own
+        options["sigma"] = "estimate"
+    shifted = with_deviations_as_inputs(spec)
+    eta = np.zeros((len(experiments), len(spec.varies)))
+    pooled = outcome = fit_experiments(shifted, carrying(experiments, spec, eta), **options)
+    given_noise = pooled.trained.misfit.measurements.given_noise(options["sigma"])
+    held = left_open(pooled.trained.misfit.unknowns, pooled.trained.end.vector, pooled.posterior)
+
+    # The first fit takes the variation for relative noise. A second turn weighs the rows rightly,
+    # but would cost a hybrid a third training.
+    for _ in range(1 if spec.has_network else 2):
+        model = _descend(outcome.trained, eta, given_noise, held)
+        eta = model.eta
+        if not spec.has_network:
+            _, reached, _ = model.misfit.unknowns.unpack(model.point.vector)
+            shifted = replace(shifted, parameters=reached)
+        runs = carrying(experiments, spec, eta)
+        outcome = fit_experiments(shifted, runs, is_refit=True, **options)
+
+    outcome = with_spread(outcome, spec, eta, given_noise, held)
+    # With η as inputs, the last fit seems to know their scale. And the η of a held-out run came
+    # from its own data. So only the first fit can say what is undetermined, and how it predicts.
+    undetermined = outcome.posterior.undetermined | pooled.posterior.undetermined
+    posterior = replace(outcome.posterior, undetermined=undetermined)
+    return replace(outcome, posterior=posterior, validation=pooled.validation)
+
+
+def left_open(unknowns: Unknowns, vector: np.ndarray, posterior: LaplacePosterior) -> list[int]:
+    """Return the entries of the common parameters whose standard error exceeds their value.
+
+    The steps in η hold them. If only k / K is determined, shrinking both would do the work of any
+    η of k at no cost, and τ would collapse.
+    """
+    errors = posterior.standard_errors
+    is_open = errors > np.abs(vector[: len(errors)])
+    is_open[: unknowns.n_initial] = is_open[unknowns.varying_entries] = False
+    return np.flatnonzero(is_open).tolist()
+
+
+def _check(spec: Specification, n_runs: int, optimizer: str) -> None:
+    if n_runs < 2:
+        raise ValueError(
+            f"varies={list(spec.varies)} needs at least two experiments to compare, and better "
+            "five. Give a list of tables, or name the column of a long one with experiment=."
+        )
+    if optimizer == "adam":
+        raise ValueError("Adam is plain least squares, without varies. Use optimizer='lm'.")
+    if n_runs * len(spec.varies) > MOST_DEVIATIONS:
+        raise ValueError(
+            f"varies has {len(spec.varies)} values in each of {n_runs} experiments, over the limit "
+            f"of {MOST_DEVIATIONS} in all. Let fewer parameters vary, or use fewer experiments."
+        )
+
+
+def _input_name(parameter: str) -> str:
+    return f"deviation of {parameter}"
+
+
+@dataclass(frozen=True)
+class _Shifted:
+    """One of the user's functions, which finds k + η in ``p`` under the name k."""
+
+    function: UserFunction
+    names: Sequence[str]
+
+    def __call__(self, t: Any, y: dict[str, Any], p: dict[str, Any]) -> Any:
+        return self.function(t, y, p | {k: p[k] + p[_input_name(k)] for k in self.names})
+
+
+def with_deviations_as_inputs(spec: Specification) -> Specification:
+    """Return the model in which each η is an input, to be supplied by `carrying`."""
+    functions: dict[str, Any] = {
+        role: _Shifted(function, spec.varies)
+        for role in ("rhs", "observe", "on_event")
+        if (function := getattr(spec, role))
+    }
+    return replace(spec, **functions, inputs=(*spec.inputs, *map(_input_name, spec.varies)))
+
+
+def carrying(
+    experiments: Sequence[Experiment], spec: Specification, eta: np.ndarray
+) -> list[Experiment]:
+    """Return the experiments, each with its row of ``eta`` as constant inputs."""
+    carrying = []
+    for experiment, row in zip(experiments, eta, strict=True):
+        start = np.array([experiment.t0])
+        own = {_input_name(name): (start, row[[i]]) for i, name in enumerate(spec.varies)}
+        carrying.append(replace(experiment, inputs=experiment.inputs | own))
+    return carrying
+
+
+class _MixedModel:
+    """The linear mixed model at one x and η. All its rows are divided by their SD.
+
+    ``given`` is each output's noise SD, or NaN, and the ``held`` entries of x do not move.
+
+    Attributes
+    ----------
+    noise
+        Each output's noise SD.
+    spread
+        Shape ``(v,)``. τ.
+    covariance
+        Shape ``(E v, E v)``. That of η.
+    answer
+        Shape ``(K, E v)``. How far the best x moves for a unit change of each η.
+    n_determined
+        γ, summed over the parameters.
+    """
+
+    def __init__(
+        self,
+        misfit: Misfit,
+        point: Evaluation,
+        eta: np.ndarray,
+        alpha: float,
+        given: np.ndarray,
+        held: Sequence[int],
+    ) -> None:
+        self.misfit, self.point, self.eta, self.alpha = misfit, point, eta, alpha
+        unknowns, measured = misfit.unknowns, misfit.measurements
+        own_noise = measured.rms(point.residuals / measured.weighting)
+        least_noise = SOLVER_ERROR * measured.rms(measured.values) + TINY
+        self.noise = np.where(np.isnan(given), np.maximum(own_noise, least_noise), given)
+        widened = self.noise * np.sqrt(measured.redundancy(point.residuals))
+        self.sd = widened[measured.output] * measured.weighting
+
+        # J, with a row for each prior and each weight's penalty below those of the measurements.
+        jacobian = misfit.jacobian(point) / self.sd[:, None]
+        _, prior_slopes = unknowns.prior_residuals(point.vector)
+        penalty = np.sqrt(2 * alpha) * np.eye(len(point.vector))[len(unknowns.names) :]
+        by_x = np.vstack([jacobian, prior_slopes, penalty])
+        by_x[:, list(held)] = 0
+
+        # Z: a run's η acts as the parameter itself does, on that run's rows alone.
+        by_eta = np.zeros((len(by_x), *eta.shape))
+        rows = np.arange(len(jacobian))
+        by_eta[rows, measured.experiment] = jacobian[:, unknowns.varying_entries]
+        by_eta = by_eta.reshape(len(by_x), -1)
+
+        # Whatever x can imitate says nothing of η. Taking it out makes the likelihood restricted.
+        targets = -np.column_stack([self._residuals(point), by_eta])
+        lengths = np.linalg.norm(by_x, axis=0).clip(min=TINY)
+        moves = linalg.lstsq(by_x / lengths, targets, LEAST_SINGULAR_VALUE)[0] / lengths[:, None]
+        moves[lengths == TINY] = 0
+        left_over = by_x @ moves - targets
+        residuals, slopes = left_over[:, 0], left_over[:, 1:]
+        self.answer = moves[:, 1:]
+
+        best_eta = self._estimate_spread(slopes, residuals - slopes @ eta.ravel())
+        self.eta_step = best_eta - eta
+        self.x_step = moves[:, 0] + self.answer @ self.eta_step.ravel()
+
+    def _residuals(self, point: Evaluation) -> np.ndarray:
+        unknowns = self.misfit.unknowns
+        of_priors, _ = unknowns.prior_residuals(point.vector)
+        of_weights = np.sqrt(2 * self.alpha) * point.vector[len(unknowns.names) :]
+        return np.concatenate([point.residuals / self.sd, of_priors, of_weights])
+
+    def _estimate_spread(self, slopes: np.ndarray, residuals_at_zero: np.ndarray) -> np.ndarray:
+        """Find τ and the covariance, and return the best η."""
+        shape = self.eta.shape
+        curvature, pull = slopes.T @ slopes, -slopes.T @ residuals_at_zero
+        unknowns = self.misfit.unknowns
+        guesses = [unknowns.scales[name] for name in unknowns.spec.varies]
+        sizes = np.maximum(np.abs(self.point.vector[unknowns.varying_entries]), guesses)
+        # The prior 1 / size² keeps the resolution of a parameter without any effect finite.
+        resolution = (curvature.diagonal().reshape(shape).mean(axis=0) + sizes**-2) ** -0.5
+        spread = np.maximum(np.abs(self.eta).max(axis=0), resolution)
+        for _ in range(SPREAD_ROUNDS):
+            self.spread, tau = spread, np.tile(spread, len(self.eta))
+            # In units of τ the prior is the identity, and the data can only shrink it.
+            unexplained = np.linalg.inv(np.outer(tau, tau) * curvature + np.eye(len(tau)))
+            self.covariance = np.outer(tau, tau) * unexplained
+            eta = np.reshape(self.covariance @ pull, shape)
+            gamma = np.sum(self.covariance * curvature, axis=1).reshape(shape).sum(axis=0)
+            spread = np.sqrt(np.sum(eta**2, axis=0) / gamma.clip(min=TINY))
+            spread = np.maximum(spread, LEAST_SPREAD * resolution)
+        self.n_determined = gamma.sum()
+        return eta
+
+    def chi_square(self, point: Evaluation, eta: np.ndarray) -> float:
+        """Return what the step minimises, with this model's noise and τ."""
+        return np.sum(self._residuals(point) ** 2) + np.sum((eta / self.spread) ** 2)
+
+
+def _descend(
+    trained: Trained, eta: np.ndarray, given_noise: np.ndarray, held: Sequence[int]
+) -> _MixedModel:
+    """Take Gauss-Newton steps in x and η together, and return the model where they end."""
+    alpha = trained.fit.alpha if trained.misfit.unknowns.network else 0.0
+    model = _MixedModel(trained.misfit, trained.end, eta, alpha, given_noise, held)
+    for _ in range(MOST_STEPS):
+        before = model.chi_square(model.point, model.eta)
+        for share in STEP_SHARES:
+            misfit, point, eta = _stepped(model, share)
+            if point and (gain := before - model.chi_square(point, eta)) > 0:
+                break
+        else:
+            break
+        model = _MixedModel(misfit, point, eta, alpha, given_noise, held)
+        if gain < SETTLED:
+            break
+    return model
+
+
+def _stepped(model: _MixedModel, share: float) -> tuple[Misfit, Evaluation | None, np.ndarray]:
+    """Return the misfit, its solution and η after a share of the step, within the bounds."""
+    unknowns = model.misfit.unknowns
+    limits, entries = unknowns.limits, unknowns.varying_entries
+    x = unknowns.within_limits(model.point.vector + share * model.x_step)
+    eta = np.clip(model.eta + share * model.eta_step, *(limits[:, entries] - x[entries]))
+    experiments = carrying(model.misfit.experiments, unknowns.spec, eta)
+    timeline = _solve.lay_out(unknowns.spec, experiments)
+    misfit = replace(model.misfit, experiments=experiments, timeline=timeline)
+    return misfit, misfit.trial(x, near=model.point), eta
+
+
+def with_spread(
+    outcome: Outcome,
+    spec: Specification,
+    eta: np.ndarray,
+    given_noise: np.ndarray,
+    held: Sequence[int],
+) -> Outcome:
+    """Return the last fit for the user's own model, with all that the uncertain η add to it."""
+    trained, posterior = outcome.trained, outcome.posterior
+    alpha = trained.fit.alpha if spec.has_network else 0.0
+
+    # That fit took η as known, and so did not count the values that were spent on it.
+    spent = _MixedModel(trained.misfit, trained.end, eta, alpha, posterior.noise, held).n_determined
+    spare = np.sum(1 - trained.fit.leverages)
+    factors = np.where(np.isnan(given_noise), np.sqrt(spare / max(spare - spent, 1)), 1.0)
+    noise = posterior.noise * factors
+    noise_parts = [
+        replace(part, absolute=factor * part.absolute, relative=factor * part.relative)
+        for part, factor in zip(posterior.noise_parts, factors.tolist(), strict=True)
+    ]
+
+    model = _MixedModel(trained.misfit, trained.end, eta, alpha, noise, held)
+    tau = np.tile(model.spread, len(eta))
+    eta_root = tau[:, None] * symmetric_root(model.covariance / np.outer(tau, tau))
+    root = np.hstack([factors.max() * posterior.root, model.answer @ eta_root])
+    own_spec = replace(spec, supplies=trained.misfit.unknowns.spec.supplies)
+    return Outcome(
+        replace(trained, misfit=trained.misfit.changed(spec=own_spec)),
+        replace(posterior, root=root, noise=noise, noise_parts=noise_parts),
+        run_to_run=RunToRun(model.spread, eta, eta_root.reshape(*eta.shape, -1)),
+    )

@@ -1,0 +1,74 @@
+"""The shape of each estimate's distribution, for handing a fit on to `analyze`."""
+
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from hybriduq.hybrid.ode.data.experiments import Experiment
+from hybriduq.hybrid.ode.estimation.fitting import build_misfit
+from hybriduq.hybrid.ode.simulation.prediction import FittedModel
+
+FAR = 8  # standard errors beyond which a bound does not matter
+TEST_MOVE = 1.5  # standard errors by which an estimate is moved to compare the two scales
+CLEAR_GAIN = 0.5  # in χ², for the logarithm to be preferred
+
+
+def marginal_distributions(fitted: FittedModel, experiments: list[Experiment]) -> dict[str, Any]:
+    """Return a scipy distribution for each estimate that all experiments share."""
+    unknowns, values = fitted.unknowns, fitted.estimates
+    errors = fitted.uncertainty.standard_errors
+    is_lognormal = np.zeros(len(values), bool)
+    # A hybrid's response is linearised in these quantities, so there they are normal exactly.
+    if not unknowns.network:
+        is_lognormal = _prefers_logarithm(fitted, experiments)
+
+    lower, upper = (unknowns.limits - values) / errors
+    distributions = {}
+    for i, name in enumerate(unknowns.labels):
+        if name not in unknowns.spec.estimate:
+            continue
+        if is_lognormal[i]:
+            distributions[name] = stats.lognorm(errors[i] / values[i], scale=values[i])
+        elif lower[i] > -FAR or upper[i] < FAR:
+            distributions[name] = stats.truncnorm(lower[i], upper[i], values[i], errors[i])
+        else:
+            distributions[name] = stats.norm(values[i], errors[i])
+    return distributions
+
+
+@np.errstate(all="ignore")
+def _prefers_logarithm(fitted: FittedModel, experiments: list[Experiment]) -> np.ndarray:
+    """Return which estimates are nearer to normal in their logarithm.
+
+    The valley of good fits is straight in ln k0 and E, and curved in k0 and E, so normal draws of
+    k0 would leave it. Each estimate is moved along its valley both ways, on either scale.
+    """
+    unknowns, values, posterior = fitted.unknowns, fitted.estimates, fitted.uncertainty
+    errors = posterior.standard_errors
+    misfit = build_misfit(unknowns.spec, experiments).changed(scales=unknowns.scales)
+    optimum = misfit.evaluate(values)
+    measured = misfit.measurements
+    noise = np.empty(len(measured.values))
+    for output, part in enumerate(posterior.noise_parts):
+        own = measured.output == output
+        noise[own] = part.sd((measured.values + optimum.residuals)[own]) * measured.weighting[own]
+
+    def chi_square(move: np.ndarray, is_logarithmic: np.ndarray) -> float:
+        total = 0.0
+        for shift in move, -move:
+            vector = np.where(is_logarithmic, values * np.exp(shift / values), values + shift)
+            trial = misfit.trial(vector, near=optimum)
+            total += np.sum((trial.residuals / noise) ** 2) if trial else np.inf
+            total += np.sum(unknowns.prior_residuals(vector)[0] ** 2)
+        return np.nan_to_num(total, nan=np.inf)
+
+    lower, upper = np.log(unknowns.limits.clip(min=0) / values) * values / errors
+    is_shared = np.isin(unknowns.labels, unknowns.spec.estimate)
+    chosen = np.zeros(len(values), bool)
+    for i in np.flatnonzero(is_shared & (values > 0) & (lower < -FAR) & (upper > FAR)):
+        along_valley = TEST_MOVE * posterior.root @ posterior.root[i] / errors[i]
+        tried = chosen.copy()
+        tried[i] = True
+        chosen[i] = chi_square(along_valley, tried) < chi_square(along_valley, chosen) - CLEAR_GAIN
+    return chosen

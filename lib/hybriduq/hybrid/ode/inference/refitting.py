@@ -1,0 +1,116 @@
+"""Refitting a model with one of its estimates held at another value."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hybriduq.covariance import principal_axes
+from hybriduq.hybrid.ode import _search
+from hybriduq.hybrid.ode._solve import SimulationError
+from hybriduq.hybrid.ode.data.experiments import Experiment
+from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY
+from hybriduq.hybrid.ode.estimation.fitting import build_misfit
+from hybriduq.hybrid.ode.estimation.misfit import Evaluation
+from hybriduq.hybrid.ode.estimation.training_run import Run
+from hybriduq.hybrid.ode.inference.laplace import LEAST_SINGULAR_VALUE
+from hybriduq.hybrid.ode.simulation.prediction import FittedModel
+from hybriduq.hybrid.problem import Problem
+
+MOST_ITERATIONS = 50  # of one refit
+#: The solver's tolerance. It is finer than a fit's, since differences of χ² are wanted.
+TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Refit:
+    """The best ``point`` with one estimate held, and its ``chi_square``."""
+
+    point: Evaluation
+    chi_square: float
+
+
+class Refitter:
+    """Minimises χ², the sum of the squared residuals with the fit's weights and priors.
+
+    A hybrid's fit is not the minimum of any one χ². So there χ² measures how far the refitted
+    model departs from the fitted one, and how far its network's weights do.
+
+    Parameters
+    ----------
+    fitted
+        The model.
+    experiments
+        Those that it was fitted to.
+    alpha
+        The penalty on the network's weights.
+
+    Attributes
+    ----------
+    fitted_point
+        The model at its estimates.
+    is_exact
+        Whether the fit is closer than the solver can resolve.
+    """
+
+    def __init__(self, fitted: FittedModel, experiments: list[Experiment], alpha: float) -> None:
+        misfit = replace(build_misfit(fitted.unknowns.spec, experiments), unknowns=fitted.unknowns)
+        measured, posterior = misfit.measurements, fitted.uncertainty
+        sd = posterior.residual_sd
+        if sd is None:
+            sd = posterior.noise[measured.output] * measured.weighting
+        least_sd = SOLVER_ERROR * np.abs(measured.values)
+        self.is_exact = bool((sd < least_sd).any())
+        weighted = replace(measured, weighting=np.maximum(sd, least_sd))
+        self._misfit = replace(misfit, measurements=weighted)
+
+        rough = self._misfit.evaluate(fitted.vector)
+        self.fitted_point = self._misfit.evaluate(
+            fitted.vector, near=replace(rough, tolerance=min(rough.tolerance, TOLERANCE))
+        )
+        residuals, jacobian = Run(self._misfit, self.fitted_point).linearize(fitted.vector)
+        self._offset = residuals if fitted.unknowns.network else np.zeros_like(residuals)
+        self._penalty = np.sqrt(2 * alpha) * np.eye(len(fitted.vector))[len(fitted.estimates) :]
+        self._jacobian = np.vstack([jacobian, self._penalty])
+
+    def linear_error(self, entry: int) -> float:
+        """Return the change of an entry that would raise χ² by 1, if the model were linear."""
+        lengths = np.linalg.norm(self._jacobian, axis=0).clip(min=TINY)
+        determined, _ = principal_axes(self._jacobian / lengths).split(LEAST_SINGULAR_VALUE)
+        return float(np.linalg.norm(determined.covariance_root()[entry]) / lengths[entry])
+
+    def holding(self, entry: int, value: float, near: Evaluation) -> Refit | None:
+        """Refit from ``near`` with an entry held at ``value``. Return None if that fails."""
+        vector = near.vector.copy()
+        vector[entry] = value
+        of_priors, _ = self._misfit.unknowns.prior_residuals(vector)
+        start = self._misfit.trial(vector, near) if np.isfinite(of_priors).all() else None
+        if start is None:
+            return None
+        coordinates = _search.choose_coordinates(self._misfit, start)
+        coordinates.limits[:, entry] = value
+        try:
+            run = Run(self._misfit, start)
+            fit = _search.minimise(self._problem(run), coordinates, MOST_ITERATIONS)
+        except SimulationError:
+            return None
+        return Refit(run.accepted, float(fit.residuals @ fit.residuals))
+
+    def _problem(self, run: Run) -> Problem:
+        """Return the least-squares problem, in which the penalty is one more residual a weight."""
+
+        def extended(residuals: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+            of_weights = (vectors - self.fitted_point.vector) @ self._penalty.T
+            return np.concatenate([residuals - self._offset, of_weights], axis=-1)
+
+        def linearize(vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            residuals, jacobian = run.linearize(vector)
+            return extended(residuals, vector), np.vstack([jacobian, self._penalty])
+
+        return Problem(
+            start=run.accepted.vector,
+            residuals=lambda vectors: extended(run.residuals(vectors), vectors),
+            linearize=linearize,
+            n_mechanistic=len(run.accepted.vector),
+            sigma=1.0,
+            batched=False,
+        )
