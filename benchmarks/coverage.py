@@ -16,6 +16,7 @@ from typing import Any
 
 import pandas as pd
 from benchmarks import models
+from benchmarks.details import keep
 
 import hybriduq as hq
 
@@ -62,7 +63,7 @@ def summary(table: pd.DataFrame) -> list[dict[str, str]]:
 
 def measure(quick: bool = False) -> list[dict[str, str]]:
     """Measure coverage and tightness."""
-    return summary(analyses(quick))
+    return summary(keep(analyses(quick), "coverage"))
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ import numpy as np
 import openturns as ot
 import pandas as pd
 from benchmarks import upsets
+from benchmarks.details import keep
 from benchmarks.models import Array, Model, index_error, published, true_error
 from benchmarks.sensitivity import SET_ASIDE, openturns_expansion, shares_of_terms
 from SALib.analyze import delta, rbd_fast
@@ -141,7 +142,7 @@ def summary(table: pd.DataFrame) -> list[dict[str, str]]:
 
 def measure(quick: bool = False) -> list[dict[str, str]]:
     """Measure the errors beside the peers."""
-    return summary(pd.DataFrame(tables(quick)))
+    return summary(keep(pd.DataFrame(tables(quick)), "existing_runs"))
 
 
 if __name__ == "__main__":

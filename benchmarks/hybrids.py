@@ -1,12 +1,14 @@
 """A default `HybridODE` beside its own white box, on runs that neither has seen.
 
-`hybrid_cases` has the processes. Both models are fitted to the training runs with the defaults, and
-simulate the test runs from their inputs and initial values alone. The ratio is the hybrid's test
-RMSE over the white box's, as a geometric mean over the measured columns, so below 1 the hybrid is
-better. The held-out ratio is the same from ``validation_``, which sees only the training runs.
-The coverage is the share of the test measurements within the 95% band for a new measurement.
+`hybrid_cases` and `classic_cases` have the processes. Both models are fitted to the training runs
+with the defaults, and simulate the test runs from their inputs and initial values alone. The ratio
+is the hybrid's test RMSE over the white box's, as a geometric mean over the measured columns, so
+below 1 the hybrid is better. The held-out ratio is the same from ``validation_``, which sees only
+the training runs. The coverage is the share of the test measurements within the 95% band for a new
+measurement.
 
-All these cases were in view while the method was chosen.
+The classic cases were set aside while the predictions were designed, but not while the bands were.
+All the others were seen.
 """
 
 import time
@@ -14,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from benchmarks.classic_cases import CLASSIC
 from benchmarks.hybrid_cases import MEASURED, SIMULATED, Case
 from scipy.stats import gmean
 
@@ -68,6 +71,8 @@ def measure(quick: bool = False) -> list[dict[str, str]]:
     parts = {"simulated": {name: SIMULATED[name].case(name) for name in names}}
     if not quick and locate("yeast/metadata.xlsx"):
         parts["measured"] = {name: read() for name, read in MEASURED.items()}
+    if not quick:
+        parts["measured, classic"] = {name: read() for name, read in CLASSIC.items()}
 
     def listed(rmse: pd.Series) -> str:
         return ", ".join(f"{value:.3g}" for value in rmse)

@@ -1,10 +1,11 @@
 """The default `analyze` on process models with trips, runaways, phase changes and heavy tails.
 
-The models are those of `benchmarks.upsets.set_aside`, which played no part in developing the
-method. Each is analysed with three seeds at the default options, and once by ``method="qmc"``. The
-true error is the largest over all that ``error`` covers, against a pick-freeze reference on 2²⁰
-rows that shares no code with the library. That reference is itself off by up to about 0.003 for
-the rarest trips, and no allowance is made for that. Seconds are CPU time, the model's included.
+The models are those of `benchmarks.upsets.set_aside`. No constant was tuned on them, but the
+slowest were seen, and prompted changes to the method. Each is analysed with three seeds at the
+default options, and once by ``method="qmc"``. The true error is the largest over all that ``error``
+covers, against a pick-freeze reference on 2²⁰ rows that shares no code with the library. That
+reference is itself off by up to about 0.003 for the rarest trips, and no allowance is made for
+that. Seconds are CPU time, the model's included.
 Run by ``python -m benchmarks.regimes``.
 """
 
@@ -14,6 +15,7 @@ import warnings
 
 import pandas as pd
 from benchmarks import models, upsets
+from benchmarks.details import keep
 from scipy import stats
 
 import hybriduq as hq
@@ -62,7 +64,7 @@ def summary(table: pd.DataFrame) -> list[dict[str, str]]:
 
 def measure(quick: bool = False) -> list[dict[str, str]]:
     """Measure runs and coverage."""
-    return summary(analyses(quick))
+    return summary(keep(analyses(quick), "regimes"))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import openturns as ot
 import pandas as pd
+from benchmarks.details import keep
 from benchmarks.reliability_problems import EARLY, FRESH, Array, Reliability
 from scipy import stats
 
@@ -179,7 +180,7 @@ def summary(found: pd.DataFrame) -> list[dict[str, str]]:
 
 def measure(quick: bool = False) -> list[dict[str, str]]:
     """Measure the runs beside the peers'."""
-    return summary(table(quick))
+    return summary(keep(table(quick), "reliability"))
 
 
 if __name__ == "__main__":

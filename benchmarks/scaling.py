@@ -1,8 +1,9 @@
 """Time the public interface on a small input, a usual one and one ten times larger.
 
-The models here serve no other purpose, so nothing was tuned on them. Each case runs once in a
-fresh process, after one small case that loads the modules. Time is wall time, and memory is the
-process's peak, libraries included (POSIX only).
+The models here serve no other purpose, and no constant was tuned on them, though the slowest cases
+were profiled. Each job has a fresh process, and runs each size once, after one small case that
+loads the modules. Time is wall time, and memory is the process's peak, libraries included (POSIX
+only).
 """
 
 import multiprocessing
@@ -241,15 +242,18 @@ CASES: dict[str, tuple[Callable[[int], Work], tuple[int, int, int]]] = {
 }
 
 
-def run_case(name: str, size: int) -> str:
-    """Return one case's time and peak memory."""
-    prepare, sizes = CASES[name]
+def run_job(name: str, sizes: tuple[int, ...]) -> str:
+    """Return the job's time at each size, and its peak memory."""
+    prepare, _ = CASES[name]
     prepare(sizes[0])()
-    work, began = prepare(size), time.perf_counter()
-    work()
-    seconds = time.perf_counter() - began
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    return f"{seconds:.2f} s, {peak / (1e3 if sys.platform == 'darwin' else 1):.1f} GB"
+    seconds = []
+    for size in sizes:
+        work, began = prepare(size), time.perf_counter()
+        work()
+        seconds.append(f"{time.perf_counter() - began:.2f}")
+    units_per_gigabyte = 1e9 if sys.platform == "darwin" else 1e6
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_gigabyte
+    return f"{' / '.join(seconds)} s; {peak:.1f} GB"
 
 
 def import_time(name: str) -> str:
@@ -267,8 +271,8 @@ def measure(quick: bool = False) -> list[dict[str, str]]:
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for name, (_, sizes) in CASES.items():
             chosen = sizes[:2] if quick else sizes
-            results = [pool.submit(run_case, name, size).result() for size in chosen]
-            found[f"{name}: {' / '.join(f'{size:,}' for size in chosen)}"] = " / ".join(results)
+            job = f"{name}: {' / '.join(f'{size:,}' for size in chosen)}"
+            found[job] = pool.submit(run_job, name, chosen).result()
     return [{"job": job, "ours": ours} for job, ours in found.items()]
 
 

@@ -31,6 +31,7 @@ import chaospy
 import numpy as np
 import openturns as ot
 import pandas as pd
+from benchmarks.details import keep
 from benchmarks.models import Array, Model, index_error, published
 from SALib.analyze import sobol as salib_analyze
 from SALib.sample import sobol as salib_sample
@@ -284,7 +285,8 @@ def tables(quick: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 def measure(quick: bool = False) -> list[dict[str, str]]:
     """Measure runs and time beside the peers."""
-    return summary(*tables(quick))
+    runs, trajectory = tables(quick)
+    return summary(keep(runs, "sensitivity"), keep(trajectory, "trajectory"))
 
 
 if __name__ == "__main__":
