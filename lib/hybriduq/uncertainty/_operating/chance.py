@@ -11,10 +11,10 @@ from scipy import special, stats
 
 from hybriduq.uncertainty._operating.plant import Plant
 from hybriduq.uncertainty._operating.tail import lower_quantile, tail_density
-from hybriduq.uncertainty._rare.mixture import Mixture
 from hybriduq.uncertainty.box import Climb, scan_points
 from hybriduq.uncertainty.census import combinations, scores_and_probabilities
 from hybriduq.uncertainty.decisions import Unit
+from hybriduq.uncertainty.importance import Mixture
 from hybriduq.uncertainty.space import Array
 
 #: The search for the worst θ starts from this many corners of the box, and as many inner points.

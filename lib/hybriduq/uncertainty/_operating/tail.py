@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import special
 
-from hybriduq.uncertainty._rare.mixture import Mixture, effective_size, fit_mixture
+from hybriduq.uncertainty.importance import Mixture, effective_size, fit_mixture
 from hybriduq.uncertainty.space import Array
 
 #: The share of a sample to which each limit's mixture is fitted, unless the limits together would

@@ -6,7 +6,7 @@ import numpy as np
 
 from hybriduq.uncertainty._rare.features import Features, categories
 from hybriduq.uncertainty._rare.margins import fit_margins
-from hybriduq.uncertainty._rare.mixture import Mixture
+from hybriduq.uncertainty.importance import Mixture
 from hybriduq.uncertainty.method import Proposal, Proposing
 from hybriduq.uncertainty.space import HIGHEST_SCORE, Array, Space
 

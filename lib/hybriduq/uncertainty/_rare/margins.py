@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg, optimize
 
-from hybriduq.uncertainty._rare.mixture import squared_distances
 from hybriduq.uncertainty._rare.planes import fit_planes
+from hybriduq.uncertainty.importance import squared_distances
 from hybriduq.uncertainty.space import Array
 
 #: How often the metric is learned anew.

@@ -6,8 +6,8 @@ import numpy as np
 from scipy import optimize, special
 
 from hybriduq.uncertainty._rare.logbook import Logbook
-from hybriduq.uncertainty._rare.mixture import Mixture
 from hybriduq.uncertainty.box import Climb, both_sides, scan_points
+from hybriduq.uncertainty.importance import Mixture
 from hybriduq.uncertainty.space import Array
 
 #: At another θ the failures lie in much the same directions, but nearer or further. So one sample

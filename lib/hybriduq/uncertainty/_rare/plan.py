@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import special
 
-from hybriduq.uncertainty._rare.mixture import Mixture, effective_size, fit_mixture, systematic
+from hybriduq.uncertainty.importance import Mixture, fit_mixture, fit_resampled, systematic
 from hybriduq.uncertainty.space import HIGHEST_SCORE, Array
 
 #: The points in one pool.
@@ -29,8 +29,6 @@ SHORTEST_STEP = 0.1
 #: The shares of a pool that come from the mixture fitted to the pool before, from the mixture
 #: fitted to the chains, and from φ. The chains cover unlikely modes too, and φ bounds the weights.
 REFITTED_SHARE, CHAINS_SHARE, NORMAL_SHARE = 0.7, 0.2, 0.1
-#: The most points to which a mixture is fitted.
-FITTED_POINTS = 1024
 #: The shares of the runs that go where the surrogate is in doubt, where it predicts failure, and
 #: anywhere in the pool. The first is optimal if π is right. The others show when it is not.
 DOUBTFUL_SHARE, FAILING_SHARE, BLIND_SHARE = 0.5, 0.25, 0.25
@@ -136,10 +134,8 @@ class RunPlan:
         # The chains find the modes, but not how likely each is. A weighted pool tells that.
         self.mixture = Mixture.join(defence)
         pool = self._calibrate()
-        rows = systematic(pool.failing, FITTED_POINTS, rng.random())
-        n_points = min(effective_size(pool.failing), FITTED_POINTS)
-        refitted = fit_mixture(pool.z[rows], np.ones(len(rows)), n_points, rng)
-        self.mixture = Mixture.join([(REFITTED_SHARE, refitted.widened()), *defence])
+        refitted = fit_resampled(pool.z, pool.failing, rng)
+        self.mixture = Mixture.join([(REFITTED_SHARE, refitted), *defence])
         self.pool = self._calibrate()
 
     def new_pool(self) -> Pool:

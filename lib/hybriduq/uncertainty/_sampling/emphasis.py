@@ -14,14 +14,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hybriduq.uncertainty._rare.mixture import Mixture, effective_size, fit_mixture, systematic
 from hybriduq.uncertainty._sampling.blocks import Blocks
+from hybriduq.uncertainty.importance import Mixture, fit_resampled
 from hybriduq.uncertainty.space import Array
 
 #: The share of q that is φ itself, so that no weight exceeds its inverse.
 PLAIN_SHARE = 1 / 3
-#: The points to which q is fitted, and the most that they count for. That keeps its components few.
-FITTED_POINTS, COUNTED_POINTS = 1024, 128
+#: The most points that the fit of q counts. That keeps its components few.
+COUNTED_POINTS = 128
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,7 @@ class Emphasis:
         near the mean, so the rest of q follows the part further out.
         """
         importance = np.maximum(squares - 1, np.finfo(float).eps)
-        points = z[systematic(importance, FITTED_POINTS, rng.random())]
-        n_points = min(effective_size(importance), COUNTED_POINTS)
-        fitted = fit_mixture(points, np.ones(len(points)), n_points, rng).widened()
+        fitted = fit_resampled(z, importance, rng, COUNTED_POINTS)
         plain = Mixture.centred(z.shape[1])
         return cls(Mixture.join([(PLAIN_SHARE, plain), (1 - PLAIN_SHARE, fitted)]))
 
@@ -57,21 +55,28 @@ class Emphasis:
 
         ``picker`` (n,) holds a uniform number that picks each row's component of q, and its block.
         """
-        mixture, d = self.mixture, blocks.space.d
-        chances = np.repeat(mixture.shares / blocks.width, blocks.width)
-        component, block = np.divmod(np.cumsum(chances)[:-1].searchsorted(picker), blocks.width)
-
+        d = blocks.space.d
+        picked_block = self._picked_block(picker, blocks.width)
         a, b = a.copy(), b.copy()
-        for number in range(blocks.width):
-            rows = np.flatnonzero(block == number)
-            run = blocks.coordinates(a[rows], b[rows], number)
-            opposite = blocks.coordinates(b[rows], a[rows], number)
-            run[:, :d] *= mixture.scales[component[rows], None]
-            run[:, :d] += mixture.means[component[rows]]
-            # An exchange undoes itself.
-            a[rows] = blocks.coordinates(run, opposite, number)
-            b[rows] = blocks.coordinates(opposite, run, number)
+        for block in range(blocks.width):
+            rows = np.flatnonzero(picked_block == block)
+            run = blocks.coordinates(a[rows], b[rows], block)
+            opposite = blocks.coordinates(b[rows], a[rows], block)
+            run[:, :d] = self.mixture.from_normal(run[:, :d], picker[rows])
+            # The exchange that made the run and its opposite from A and B also undoes itself.
+            a[rows] = blocks.coordinates(run, opposite, block)
+            b[rows] = blocks.coordinates(opposite, run, block)
+        return a, b, self._row_weights(blocks, a, b)
 
-        scores = (blocks.coordinates(a, b, number)[:, :d] for number in range(blocks.width))
-        ratios = [mixture.over_normal(z) for z in scores]
-        return a, b, 1 / np.mean(ratios, axis=0)
+    def _picked_block(self, picker: Array, n_blocks: int) -> Array:
+        """Return each row's block (n,). The blocks share each component's range of ``picker``."""
+        pair_shares = np.repeat(self.mixture.shares / n_blocks, n_blocks)
+        pair = np.searchsorted(np.cumsum(pair_shares)[:-1], picker)
+        return pair % n_blocks
+
+    def _row_weights(self, blocks: Blocks, a: Array, b: Array) -> Array:
+        """Return 1 / (mean over the blocks of q(z) / φ(z)) for each row (n,)."""
+        d = blocks.space.d
+        scores = (blocks.coordinates(a, b, block)[:, :d] for block in range(blocks.width))
+        ratios = [self.mixture.over_normal(z) for z in scores]
+        return 1 / np.mean(ratios, axis=0)

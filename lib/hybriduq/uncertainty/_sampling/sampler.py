@@ -13,10 +13,10 @@ from scipy import special
 from scipy.stats import qmc
 
 from hybriduq.uncertainty import sobol
-from hybriduq.uncertainty._rare.mixture import systematic
 from hybriduq.uncertainty._sampling.blocks import Blocks
 from hybriduq.uncertainty._sampling.emphasis import Emphasis
 from hybriduq.uncertainty.failures import FillIn
+from hybriduq.uncertainty.importance import systematic
 from hybriduq.uncertainty.method import Proposal, Proposing, Runs, constant_outputs
 from hybriduq.uncertainty.space import SOBOL_OFFSET, Array, Space
 from hybriduq.uncertainty.statistics import Decomposition

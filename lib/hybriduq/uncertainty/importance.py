@@ -1,7 +1,7 @@
-"""Mixtures of round normal distributions, from which rare runs are drawn often.
+"""Importance sampling from mixtures of round normal distributions, which draw rare runs often.
 
 If z is drawn from a density q in place of the standard normal density φ, the weight φ(z)/q(z) makes
-every mean unbiased again. That is importance sampling.
+every mean unbiased again.
 """
 
 from collections.abc import Iterable
@@ -18,6 +18,8 @@ COMPONENT_COUNTS, FITTING_STEPS = (1, 2, 4, 8, 16), 8
 #: A component's variance is fitted as if it had this many more points, of unit variance. So it
 #: cannot collapse onto a few points.
 PRIOR_POINTS = 1.0
+#: The points that `fit_resampled` picks. More would slow the fit, and hardly improve it.
+RESAMPLED_POINTS = 1024
 #: Keeps a ratio of densities, and its square, from overflowing.
 LARGEST_LOG = 300
 
@@ -56,9 +58,13 @@ class Mixture:
         """Return ``n`` scrambled Sobol' points z (n, d), and their weights φ(z)/q(z)."""
         d = self.means.shape[1]
         cube = qmc.Sobol(d + 1, rng=rng).random_base2(int(np.ceil(np.log2(n))))[:n] + SOBOL_OFFSET
-        component = np.searchsorted(np.cumsum(self.shares)[:-1], cube[:, 0])
-        z = self.means[component] + self.scales[component, None] * special.ndtri(cube[:, 1:])
+        z = self.from_normal(special.ndtri(cube[:, 1:]), uniform=cube[:, 0])
         return z, 1 / self.over_normal(z)
+
+    def from_normal(self, z: Array, uniform: Array) -> Array:
+        """Turn points ``z`` (n, d) of φ into points of q. ``uniform`` (n,) picks the components."""
+        component = np.searchsorted(np.cumsum(self.shares)[:-1], uniform)
+        return self.means[component] + self.scales[component, None] * z
 
     def over_normal(self, z: Array) -> Array:
         """Return q(z)/φ(z) at the points ``z`` (n, d)."""
@@ -108,6 +114,18 @@ def fit_mixture(z: Array, weights: Array, n_points: float, rng: np.random.Genera
 
     fits = [_fit_components(z, weights, n_points, count, rng) for count in COMPONENT_COUNTS]
     return min(fits, key=criterion)
+
+
+def fit_resampled(
+    z: Array, weights: Array, rng: np.random.Generator, most_counted: int = RESAMPLED_POINTS
+) -> Mixture:
+    """Return a widened mixture, fitted to some of many points ``z`` (n, d), picked by weight.
+
+    They count as at most ``most_counted`` independent points, which limits the components.
+    """
+    picked = z[systematic(weights, RESAMPLED_POINTS, rng.random())]
+    n_points = min(effective_size(weights), most_counted)
+    return fit_mixture(picked, np.ones(len(picked)), n_points, rng).widened()
 
 
 def effective_size(weights: Array) -> float:
