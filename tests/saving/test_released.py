@@ -3,8 +3,10 @@
 import gzip
 import json
 import pickle
+import runpy
 import shutil
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,8 @@ import hybriduq as hq
 from hybriduq.compendium.catalogue import Notebook
 from hybriduq.compendium.execution import Job
 from hybriduq.compendium.publication import publish_figures
+from hybriduq.hybrid.saving import ode_records, sensor_records
+from hybriduq.hybrid.saving.keys import Keys
 from hybriduq.processes.decanter import Decanter
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -38,6 +42,22 @@ def test_a_file_of_format_1_gives_those_results_too(pickled, script, assert_same
         functions = {"white_box": Decanter(compartments=10).replace(length=0.7)}
     model = hq.load(RELEASED / "format_1" / Path(pickled).with_suffix(".model"), **functions)
     assert_same(script.results(pickled, model), EXPECTED[pickled], tolerance(pickled))
+
+
+@pytest.mark.parametrize("file", ["ode_default_hybrid.model", "ode_law.model"])
+def test_a_default_hybrid_and_a_law_of_format_1_answer_as_they_did(file, assert_same):
+    script = runpy.run_path(str(RELEASED / "make_format_1.py"))
+    expected = json.loads((RELEASED / "format_1" / "expected.json").read_text())[file]
+    model = hq.load(RELEASED / "format_1" / file, rhs=script["growth"])
+    assert_same(script["results"](model), expected, tolerance(file))
+
+
+def test_every_field_of_a_stored_part_has_a_key():
+    names = vars(ode_records) | vars(sensor_records)
+    stored = [keys for keys in names.values() if isinstance(keys, Keys)]
+    assert stored
+    for keys in stored:
+        assert set(keys.fields.values()) == {field.name for field in fields(keys.kind)}
 
 
 def test_a_pickle_finds_the_functions_of_the_running_script(script, monkeypatch, assert_same):

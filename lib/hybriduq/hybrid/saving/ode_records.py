@@ -1,14 +1,12 @@
 """A `HybridODE` as a record, and back."""
 
-from dataclasses import asdict, astuple, replace
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from hybriduq.hybrid.network import Network
-from hybriduq.hybrid.ode._solve import SimulationError
 from hybriduq.hybrid.ode.data.experiments import Experiment, names_of, read_experiments
 from hybriduq.hybrid.ode.data.stacked import SplitData
 from hybriduq.hybrid.ode.data.starts import estimating_starts
@@ -24,18 +22,13 @@ from hybriduq.hybrid.ode.learned.vicinity import Vicinity
 from hybriduq.hybrid.ode.model import HybridODE
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.hybrid.saving.archive import LoadError
-from hybriduq.hybrid.saving.probes import Probe, evenly_chosen
+from hybriduq.hybrid.saving.keys import Keys
 
-#: The functions are probed at each experiment's rows and at this many even times between them.
-EVEN_TIMES = 200
-#: The most points in a probe, and the most points times states. They keep the file small.
-MOST_POINTS, MOST_VALUES = 1000, 50_000
-#: A second probe moves every value by up to this share, as an uncertainty analysis would. That
-#: shows a term which happens to vanish along the data, or a parameter replaced by its value.
-NUDGE = 0.1
-#: A pickle keeps only the RMSE to check the functions by. A fit solves less accurately than
-#: `predict`, so the two may differ by a share of the RMSE plus a share of the measured values.
-RMSE_SHARE, VALUE_SHARE = 0.1, 1e-3
+# The keys here and below are part of the format.
+_LAW = Keys(Law, "term", "template", "names", "direction", "positive")
+_SUPPLY = Keys(Supply, "term", "sign", "state", "level")
+_RUN_TO_RUN = Keys(RunToRun, "spread", "deviations", "root")
+_VICINITY = Keys(Vicinity, "centres", "span", "reach", "limits")
 
 
 def to_record(model: HybridODE) -> dict[str, Any]:
@@ -55,7 +48,7 @@ def from_record(record: dict[str, Any]) -> HybridODE:
     for name, prior in settings.pop("priors", {}).items():
         argument = "initial" if name in settings["initial"] else "parameters"
         settings[argument] = settings[argument] | {name: _build_prior(prior)}
-    laws = tuple(Law(**law) for law in settings.pop("laws", ()))
+    laws = tuple(map(_LAW.read, settings.pop("laws", ())))
     model = HybridODE(**settings)
     model.structure = replace(model.structure, laws=laws)
     model._seed = seed
@@ -86,7 +79,7 @@ def _settings(model: HybridODE) -> dict[str, Any]:
         "conserve": by_state(structure.totals),
         "stoichiometry": by_state(structure.reactions),
         "priors": {name: _prior_record(name, prior) for name, prior in structure.priors.items()},
-        "laws": [asdict(law) for law in structure.laws],
+        "laws": [_LAW.write(law) for law in structure.laws],
         "seed": model._seed,
     }
 
@@ -114,12 +107,12 @@ def _fit_record(model: HybridODE) -> dict[str, Any]:
         "time": model._experiments[0].time,
         "experiment_column": model._experiment_column,
         "given_noise": model._given_noise,
-        "experiments": [_experiment_record(model, each) for each in model._experiments],
+        "experiments": [experiment_record(model, each) for each in model._experiments],
         "members": [_member_record(model._fitted)],
     }
 
 
-def _experiment_record(model: HybridODE, experiment: Experiment) -> dict[str, Any]:
+def experiment_record(model: HybridODE, experiment: Experiment) -> dict[str, Any]:
     """Return the experiment as `fit` takes it, with only the columns that the model reads."""
     names = [*model.structure.inputs, *model.noise_]
     columns = dict(zip(names, experiment.measured(names).T, strict=True))
@@ -169,20 +162,20 @@ def _member_record(fitted: FittedModel) -> dict[str, Any]:
         "is_undetermined": posterior.undetermined,
         "is_confounded": posterior.imitated,
         "noise_sd": posterior.noise,
-        "noise_parts": [astuple(part) for part in posterior.noise_parts],
+        "noise_parts": [(part.absolute, part.relative) for part in posterior.noise_parts],
         "noise_autocorrelation": posterior.autocorrelation,
         "degrees_of_freedom": posterior.freedom,
         "residual_sd": posterior.residual_sd,
         "seed_of_draws": fitted.seed,
         "never_negative": fitted.never_negative,
-        "supplies": [asdict(supply) for supply in unknowns.spec.supplies],
-        "run_to_run": asdict(fitted.run_to_run) if fitted.run_to_run else None,
+        "supplies": [_SUPPLY.write(supply) for supply in unknowns.spec.supplies],
+        "run_to_run": _RUN_TO_RUN.write(fitted.run_to_run) if fitted.run_to_run else None,
     }
 
 
 def _build_member(model: HybridODE, member: dict[str, Any]) -> FittedModel:
     learned = member["learned_part"]
-    supplies = tuple(Supply(**supply) for supply in member.get("supplies", ()))
+    supplies = tuple(map(_SUPPLY.read, member.get("supplies", ())))
     unknowns = Unknowns(
         replace(estimating_starts(model.structure, model._experiments), supplies=supplies),
         member["initial_values"],
@@ -203,7 +196,7 @@ def _build_member(model: HybridODE, member: dict[str, Any]) -> FittedModel:
         residual_sd=member.get("residual_sd"),
     )
     never_negative = member.get("never_negative", ())
-    run_to_run = RunToRun(**member["run_to_run"]) if member.get("run_to_run") else None
+    run_to_run = _RUN_TO_RUN.read(member["run_to_run"]) if member.get("run_to_run") else None
     return FittedModel(
         unknowns,
         member["estimates"],
@@ -242,7 +235,7 @@ def _learned_record(network: EmbeddedNetwork) -> dict[str, Any]:
 
 
 def _committee_record(committee: Committee) -> dict[str, Any]:
-    vicinities = [asdict(vicinity) for vicinity in committee.vicinities]
+    vicinities = [_VICINITY.write(vicinity) for vicinity in committee.vicinities]
     return {"member_weights": committee.members, "vicinities": vicinities}
 
 
@@ -268,90 +261,6 @@ def _build_learned(learned: dict[str, Any]) -> EmbeddedNetwork:
     )
     if not (committee := learned.get("committee")):
         return network
-    vicinities = tuple(Vicinity(**each) for each in committee["vicinities"])
+    vicinities = tuple(map(_VICINITY.read, committee["vicinities"]))
     joined = Committee.of(network, committee["member_weights"])
     return replace(joined, anchor=network.anchor, vicinities=vicinities)
-
-
-def calls_along_data(model: HybridODE) -> dict[str, list[Probe]]:
-    """Return, for each function, calls along the fitted trajectories and beside them."""
-    structure, rng = model.structure, np.random.default_rng(0)
-    times, points = _points_along_data(model)
-    fitted = getattr(model, "parameters_", {})
-    y = {name: points.pop(name) for name in structure.states}
-    p = {name: fitted.get(name, value) for name, value in structure.parameters.items()} | points
-
-    def nudged(values: dict[str, Any]) -> dict[str, Any]:
-        moved = {}
-        for name, value in values.items():
-            share = rng.uniform(0, NUDGE, np.shape(value))
-            moved[name] = value * (1 + share) if np.any(value) else share
-        return moved
-
-    def calls(t: np.ndarray, p: dict[str, Any]) -> list[Probe]:
-        return [
-            {"arguments": [t, y, p], "tensors": True},
-            {"arguments": [t, nudged(y), nudged(p)], "tensors": True},
-        ]
-
-    found = dict.fromkeys(("rhs", "observe", "on_event"), calls(times, p))
-    tables = [pd.DataFrame(each.events, each.event_times) for each in model._experiments]
-    if tables := [table for table in tables if len(table)]:
-        events = pd.concat(tables).fillna(0)
-        events = events.iloc[np.arange(len(times)) % len(events)]  # one event for each point
-        columns = {name: column.to_numpy() for name, column in events.items()}
-        found["on_event"] = calls(events.index.to_numpy(), p | columns)
-    return found
-
-
-def _points_along_data(model: HybridODE) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Return times, and the states, inputs and learned terms at them."""
-    structure = model.structure
-    names = [*structure.states, *structure.inputs, *structure.learn]
-    names += [law.term for law in structure.laws if not law.direction]
-    try:
-        paths = _trajectories(model, EVEN_TIMES)
-    except SimulationError:  # no reason to lose the model
-        paths = []
-    if paths:
-        points = pd.concat(paths).set_index(model._experiments[0].time)[names]
-    else:
-        start = dict.fromkeys(names, 1.0) | structure.initial
-        points = pd.DataFrame(start, index=np.linspace(0, 1, EVEN_TIMES))
-    most = min(MOST_POINTS, MOST_VALUES // len(structure.states))
-    points = points.iloc[evenly_chosen(len(points), most)]
-    return points.index.to_numpy(), {name: points[name].to_numpy() for name in names}
-
-
-def _trajectories(model: HybridODE, n_even: int) -> list[pd.DataFrame]:
-    """Simulate each fitted experiment at its own rows, and then at ``n_even`` even times."""
-    paths = []
-    for index, experiment in enumerate(model._experiments):
-        record = _experiment_record(model, experiment)
-        even = {experiment.time: np.linspace(experiment.t0, experiment.times.max(), n_even)}
-        table = pd.concat([pd.DataFrame(record["table"]), pd.DataFrame(even)], ignore_index=True)
-        start: dict[str, Any] = {"initial": model.initial_[index], "t0": experiment.t0}
-        paths.append(model.learned(table, experiment=False, events=record["events"], **start))
-    return paths
-
-
-def check_misfit(model: HybridODE) -> None:
-    """Raise a `LoadError` unless the model misses its data by as much as it did when fitted."""
-    if not model._experiments:
-        return
-    advice = "Pass the functions that the model was fitted with."
-    tables = [pd.DataFrame(_experiment_record(model, each)["table"]) for each in model._experiments]
-    measured = pd.concat(tables, ignore_index=True)
-    try:
-        simulated = pd.concat(_trajectories(model, n_even=0), ignore_index=True)
-    except SimulationError as error:
-        raise LoadError(f"its experiments cannot be simulated. {error} {advice}") from error
-    simulated = simulated.reindex(columns=measured.columns)
-    for name, fitted_rmse in model.rmse_.items():
-        rmse = np.sqrt(((simulated[name] - measured[name]) ** 2).mean())
-        size = np.sqrt((measured[name] ** 2).mean())
-        if not abs(rmse - fitted_rmse) <= RMSE_SHARE * fitted_rmse + VALUE_SHARE * size:
-            raise LoadError(
-                f"rhs, observe or on_event gives other results than in the fit: the RMSE of "
-                f"{name!r} is {rmse:.4g} where it was {fitted_rmse:.4g}. {advice}"
-            )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hybriduq.hybrid.ode.model import HybridODE
-from hybriduq.hybrid.saving import ode_records, old_pickles, steady_records
+from hybriduq.hybrid.saving import ode_checks, ode_records, old_pickles, steady_records
 from hybriduq.hybrid.saving.archive import SIGNATURE, LoadError, read_record, write_record
 from hybriduq.hybrid.saving.probes import check_probes, record_probes
 
@@ -32,8 +32,11 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     kind = type(model).__name__
     if type(model) is not KINDS.get(kind):
         raise TypeError(f"save(model, path) takes one of {list(KINDS)}, but got a {kind}.")
-    adapter = _adapter(kind)
-    record, calls = adapter.to_record(model), adapter.calls_along_data(model)
+    record = _adapter(kind).to_record(model)
+    if isinstance(model, HybridODE):
+        calls = ode_checks.calls_along_data(model)
+    else:
+        calls = steady_records.calls_along_data(model)
     settings, probes = {}, {}
     for name, value in record["settings"].items():
         if callable(value):
@@ -111,7 +114,7 @@ def _from_pickled(record: dict[str, Any]) -> Any:
     """Build the model of a pickle's record, which has its functions but no probes of them."""
     model = _adapter(record["kind"]).from_record(record)
     if isinstance(model, HybridODE):
-        ode_records.check_misfit(model)
+        ode_checks.check_misfit(model)
     return model
 
 

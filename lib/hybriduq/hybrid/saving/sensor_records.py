@@ -11,6 +11,7 @@ import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor, GradientBoostingRegressor
 from sklearn.linear_model import BayesianRidge
 
+from hybriduq.hybrid.saving.keys import Keys
 from hybriduq.hybrid.steady.gaussian_process import (
     CovarianceFunction,
     GaussianProcess,
@@ -23,6 +24,10 @@ Record = dict[str, Any]
 
 #: The child that a leaf has.
 NO_CHILD = -1
+
+# These keys are part of the format, and so are the fields of the two classes below.
+_SCALING = Keys(Scaling, "mean", "sd")
+_COVARIANCE = Keys(CovarianceFunction, "lengths", "curved_sd", "trend_sd", "noise_sd", "smoothness")
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ def stack_record(stack: Stack) -> Record:
         elif isinstance(member, UnskewedProcesses):
             members[name] = {
                 "powers": member.powers,
-                "scaling": asdict(member.scaling),
+                "scaling": _SCALING.write(member.scaling),
                 "processes": _process_records(member.average),
             }
         else:
@@ -115,7 +120,7 @@ def build_stack(record: Record) -> Stack:
         if "folds" in member:
             members[name] = FoldAverage([_build_fold(fold) for fold in member["folds"]])
         elif "powers" in member:
-            scaling, average = Scaling(**member["scaling"]), _build_average(member["processes"])
+            scaling, average = _SCALING.read(member["scaling"]), _build_average(member["processes"])
             members[name] = UnskewedProcesses(member["powers"], scaling, average)
         else:
             members[name] = _build_average(member["processes"])
@@ -162,13 +167,14 @@ def _build_fold(record: Record) -> StoredLine | StoredTrees:
 
 def _process_records(average: ProcessAverage) -> list[Record]:
     return [
-        asdict(process.covariance) | {"rows": process.rows, "row_weights": process.alpha}
+        _COVARIANCE.write(process.covariance) | {"rows": process.rows, "row_weights": process.alpha}
         for process in average.processes
     ]
 
 
 def _build_average(records: list[Record]) -> ProcessAverage:
-    def build(rows: np.ndarray, row_weights: np.ndarray, **covariance: Any) -> GaussianProcess:
-        return GaussianProcess(CovarianceFunction(**covariance), rows, row_weights)
-
-    return ProcessAverage([build(**record) for record in records])
+    processes = [
+        GaussianProcess(_COVARIANCE.read(record), record["rows"], record["row_weights"])
+        for record in records
+    ]
+    return ProcessAverage(processes)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from hybriduq.hybrid.network import Network
 from hybriduq.hybrid.problem import Fit
+from hybriduq.hybrid.saving.keys import Keys
 from hybriduq.hybrid.saving.probes import Probe, evenly_chosen
 from hybriduq.hybrid.saving.sensor_records import build_stack, stack_record
 from hybriduq.hybrid.steady.bayesian_mlp import BayesianMLP
@@ -72,12 +73,8 @@ class _Form(NamedTuple):
 
 def _by_fields(attribute: str, kind: type, *same: str, **renamed: str) -> _Form:
     """Return the form of a dataclass: ``same`` fields by their names, and ``key="field"``."""
-    fields = {name: name for name in same} | renamed
-    return _Form(
-        attribute,
-        write=lambda part: {key: getattr(part, field) for key, field in fields.items()},
-        read=lambda entry: kind(**{field: entry[key] for key, field in fields.items()}),
-    )
+    keys: Keys[Any] = Keys(kind, *same, **renamed)
+    return _Form(attribute, keys.write, keys.read)
 
 
 # The keys from here on are part of the format.
