@@ -33,10 +33,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     if type(model) is not KINDS.get(kind):
         raise TypeError(f"save(model, path) takes one of {list(KINDS)}, but got a {kind}.")
     record = _adapter(kind).to_record(model)
-    if isinstance(model, HybridODE):
-        calls = ode_checks.calls_along_data(model)
-    else:
-        calls = steady_records.calls_along_data(model)
+    checks: Any = ode_checks if kind == "HybridODE" else steady_records
+    calls = checks.calls_along_data(model)
     settings, probes = {}, {}
     for name, value in record["settings"].items():
         if callable(value):
