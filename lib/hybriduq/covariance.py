@@ -7,6 +7,7 @@ value says how strongly the residuals respond to that combination.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -78,6 +79,42 @@ def principal_axes(jacobian: np.ndarray) -> PrincipalAxes:
         np.vstack([jacobian, missing_rows]), full_matrices=False
     )
     return PrincipalAxes(directions=rows.T, precisions=singular_values**2)
+
+
+def best_response(
+    jacobian: np.ndarray, changes: np.ndarray, least_singular_value: float
+) -> np.ndarray:
+    """Return how the best parameters move if the residuals change: δ = -(J'J)⁻¹ J' c.
+
+    What they cannot make up for is c + J δ.
+
+    Parameters
+    ----------
+    jacobian
+        Shape ``(n, K)``. A parameter whose column is zero does not move.
+    changes
+        Shape ``(n, M)``. Each column is a change c, and gives a column δ of the result.
+    least_singular_value
+        With J's columns of length 1, a combination is held if its singular value is below this
+        share of the largest.
+    """
+    lengths = np.linalg.norm(jacobian, axis=0)
+    units = np.divide(1, lengths, out=np.zeros(len(lengths)), where=lengths > 0)
+    return -units[:, None] * np.linalg.lstsq(jacobian * units, changes, least_singular_value)[0]
+
+
+def variance_inflation(rho: Any) -> Any:
+    """Return how many autocorrelated errors are worth one independent error.
+
+    If neighbours have the correlation ρ, and those k apart ρᵏ, the variance of their mean grows by
+    1 + 2 (ρ + ρ² + ...) = (1 + ρ) / (1 - ρ).
+
+    Parameters
+    ----------
+    rho
+        ρ, as a number or an array.
+    """
+    return (1 + rho) / (1 - rho)
 
 
 def symmetric_root(covariance: np.ndarray) -> np.ndarray:

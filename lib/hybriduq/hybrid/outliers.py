@@ -51,7 +51,7 @@ def gross_errors(
         How many times the largest ordinary residual a gross one must be.
     """
     errors = np.abs(measured - predicted)
-    stands_out = _above_gap(errors / sd, gap, n_telling=np.count_nonzero(measured))
+    stands_out = _above_gap(errors / sd, gap, n_telling=int(np.count_nonzero(measured)))
     if not stands_out.any():
         return stands_out
 

@@ -12,7 +12,6 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hybriduq import plots
-from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.definition.arguments import CORRECTIONS, checked_names
 from hybriduq.hybrid.ode.equations import HybridEquations
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel, predict_experiment
@@ -27,29 +26,21 @@ PANEL_HEIGHT = 2.2  # inches
 LEGEND_HEIGHT = 0.3
 
 
-def draw_fit(
-    fitted: FittedModel, experiments: Sequence[Experiment], level: float, axes: Any
-) -> Figure:
+def draw_fit(fitted: FittedModel, level: float, axes: Any) -> Figure:
     """Draw each state and observed quantity against time, with the data."""
-    curves = _curves(fitted, experiments, HybridEquations.observed, level)
+    curves = _curves(fitted, HybridEquations.observed, level)
     time, *columns = curves[0]
     outputs = columns[: len(columns) // 3]  # the others are the two edges of their bands
     points = [
         pd.DataFrame(experiment.measured(outputs), experiment.times, outputs)
-        for experiment in experiments
+        for experiment in fitted.experiments
     ]
     return _draw(curves, [(time, name) for name in outputs], points, level, axes)
 
 
-def draw_terms(
-    fitted: FittedModel,
-    experiments: Sequence[Experiment],
-    against: str | None,
-    level: float,
-    axes: Any,
-) -> Figure:
+def draw_terms(fitted: FittedModel, against: str | None, level: float, axes: Any) -> Figure:
     """Draw each learned term and correction along the experiments."""
-    spec, time = fitted.unknowns.spec, experiments[0].time
+    spec, time = fitted.unknowns.spec, fitted.experiments[0].time
     choices = [time, *spec.states, *spec.inputs]
     checked_names("against", against, choices)
     views = {name: spec.views[name] for name in spec.learn}
@@ -58,17 +49,15 @@ def draw_terms(
     for term, (feature, *others) in views.items():
         default = feature if feature in choices and not others else time
         panels.append((against or default, term))
-    curves = _curves(fitted, experiments, HybridEquations.explained, level)
+    curves = _curves(fitted, HybridEquations.explained, level)
     return _draw(curves, panels, [], level, axes)
 
 
-def _curves(
-    fitted: FittedModel, experiments: Sequence[Experiment], method: Callable[..., Any], level: float
-) -> list[pd.DataFrame]:
+def _curves(fitted: FittedModel, method: Callable[..., Any], level: float) -> list[pd.DataFrame]:
     """Simulate the fitted experiments on a fine grid, and on both sides of each event."""
     estimated = fitted.unknowns.spec.estimate
     curves = []
-    for i, experiment in enumerate(experiments):
+    for i, experiment in enumerate(fitted.experiments):
         t0, end, events = experiment.t0, experiment.times.max(), experiment.event_times
         after_events = events + JUST_AFTER * (end - t0)
         grid = [np.linspace(t0, end, CURVE_POINTS), experiment.times, events, after_events]

@@ -29,10 +29,14 @@ class FitResults:
     """The part of `HybridODE` that only reads its fit. That class describes the attributes."""
 
     structure: Specification
-    _experiments: list[Experiment]
     _fitted: FittedModel
     _given_noise: np.ndarray | None = None
     validation_: pd.DataFrame | None = None
+
+    @property
+    def _experiments(self) -> list[Experiment]:
+        """The experiments of the fit; none before it."""
+        return self._fitted.experiments
 
     def posterior(self) -> Any:
         """Return the estimates' joint distribution, as inputs for `analyze` of a `response`.
@@ -49,7 +53,7 @@ class FitResults:
         if errors.empty or not np.isfinite(errors).all():
             raise ValueError(f"There is no distribution of parameters. {self.identifiability_}")
         new_run = self._fitted.of_run(None)
-        marginals = marginal_distributions(new_run, self._experiments)
+        marginals = marginal_distributions(new_run)
         entries = [new_run.unknowns.labels.index(name) for name in marginals]
         joint = Correlated(marginals, new_run.uncertainty.correlation[np.ix_(entries, entries)])
         return joint | {NETWORK_FOLLOWS: 1.0} if self.structure.has_network else joint
@@ -97,7 +101,7 @@ class FitResults:
         self._require_fit(level=level)
         if self.structure.varies:
             raise ValueError("profile needs a model without varies. Use standard_errors_ here.")
-        return trace_profile(self._fitted, self._experiments, self.history_, name, level)
+        return trace_profile(self._fitted, self.history_, name, level)
 
     @single_threaded_torch()
     def formulas(self, term: str, *, features: Sequence[str] | None = None) -> pd.DataFrame:
@@ -128,7 +132,6 @@ class FitResults:
         noise = self._given_noise
         return rank_laws(
             self._fitted,
-            self._experiments,
             term,
             features,
             structure=self.structure,
@@ -191,9 +194,7 @@ class FitResults:
 
         self._require_fit(level=0.5 if level is None else level)
         options: dict[str, Any] = {"measure": measure, "limits": limits, "level": level, "rng": rng}
-        return plan_experiment(
-            self._fitted, self._experiments, self.noise_parts_, times, choices, events, **options
-        )
+        return plan_experiment(self._fitted, self.noise_parts_, times, choices, events, **options)
 
     def plot(self, *, level: float = 0.95, axes: Any = None) -> "Figure":
         """Draw the fit with its bands and the data, one panel per state and observed quantity.
@@ -209,7 +210,7 @@ class FitResults:
         from hybriduq.hybrid.ode.figures import draw_fit
 
         self._require_fit(level=level)
-        return draw_fit(self._fitted, self._experiments, level, axes)
+        return draw_fit(self._fitted, level, axes)
 
     def plot_network(
         self, against: str | None = None, *, level: float = 0.95, axes: Any = None
@@ -230,7 +231,7 @@ class FitResults:
         from hybriduq.hybrid.ode.figures import draw_terms
 
         self._require_fit(network=True, level=level)
-        return draw_terms(self._fitted, self._experiments, against, level, axes)
+        return draw_terms(self._fitted, against, level, axes)
 
     def _publish_estimates(self) -> None:
         """Set the attributes that describe the estimated quantities."""

@@ -18,13 +18,13 @@ from warnings import warn
 import numpy as np
 import pandas as pd
 
+from hybriduq.covariance import variance_inflation
 from hybriduq.hybrid.ode import _laws
 from hybriduq.hybrid.ode._laws.forms import SYMBOLS
 from hybriduq.hybrid.ode._solve import SimulationError
-from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.definition.arguments import Specification
 from hybriduq.hybrid.ode.estimation import mixed_effects
-from hybriduq.hybrid.ode.estimation.fitting import Outcome, build_misfit
+from hybriduq.hybrid.ode.estimation.fitting import Outcome
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
 from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior, laplace_posterior
 from hybriduq.hybrid.ode.learned.committee import Committee
@@ -94,20 +94,18 @@ class _Contest:
     ) -> None:
         self.target, self.reference, self.noise, self.alpha = target, reference, noise, alpha
         measured = hybrid.misfit.measurements
-        fitted_values = measured.values + reference.point.residuals
         self.least_noise = EXACT * measured.rms(measured.values)
 
-        sd = measured.weighting.copy()
-        for output, part in enumerate(reference.posterior.noise_parts):
-            own = measured.output == output
-            of_values = np.hypot(part.sd(fitted_values[own]), self.least_noise[output])
-            sd[own] *= np.maximum(of_values, LEAST_WEIGHTING * np.sqrt(np.mean(of_values**2)))
-        self.measured = replace(measured, weighting=sd / measured.rms(sd)[measured.output])
+        sd = measured.noise_sd(reference.posterior.noise_parts, reference.point.residuals)
+        sd = np.hypot(sd, self.least_noise[measured.output])
+        is_estimated = np.isnan(noise)[measured.output]
+        sd = np.maximum(sd, is_estimated * LEAST_WEIGHTING * measured.rms(sd)[measured.output])
+        self.measured = measured.weighted_by(sd)
         self.misfit = replace(hybrid.misfit, measurements=self.measured)
 
         # What even the network leaves autocorrelated is no fresh evidence in each row.
         rho = np.minimum(hybrid.posterior.autocorrelation, reference.posterior.autocorrelation)
-        self.redundancy = (1 + rho) / (1 - rho)
+        self.redundancy = variance_inflation(rho)
         sd *= np.sqrt(self.redundancy)[measured.output]
         self.linear = _laws.linearised_fit(target, reference.misfit, reference.point, sd, alpha)
 
@@ -158,7 +156,6 @@ class _Contest:
 
 def rank_laws(
     fitted: FittedModel,
-    experiments: list[Experiment],
     term: str,
     features: Sequence[str] | None,
     *,
@@ -173,8 +170,6 @@ def rank_laws(
     ----------
     fitted
         The hybrid.
-    experiments
-        Those that it was fitted to.
     term
         The term to find a law for.
     features
@@ -190,7 +185,7 @@ def rank_laws(
     """
     network, alpha = _laws.anchored(fitted, effective_weights)
     target = _laws.Target.named(term, features, fitted.unknowns.spec, network)
-    hybrid = _solved(fitted, experiments, network)
+    hybrid = _solved(fitted, network)
     contest, refits = _hold_rounds(target, hybrid, noise, alpha)
 
     network_criterion = contest.deviance(hybrid.point.residuals) + 2 * effective_weights
@@ -240,14 +235,14 @@ def _with_spread(
     return mixed_effects.with_spread(outcome, spec, hybrid.run_to_run.deviations, noise, held)
 
 
-def _solved(fitted: FittedModel, experiments: list[Experiment], network: Committee) -> _Fitted:
+def _solved(fitted: FittedModel, network: Committee) -> _Fitted:
     """Solve the hybrid. A parameter that differs from run to run keeps each run's deviation."""
-    spec = fitted.unknowns.spec
+    spec, experiments = fitted.unknowns.spec, fitted.experiments
     if fitted.run_to_run:
         experiments = mixed_effects.carrying(experiments, spec, fitted.run_to_run.deviations)
         spec = mixed_effects.with_deviations_as_inputs(spec)
     unknowns = replace(fitted.unknowns, spec=spec, network=network)
-    misfit = replace(build_misfit(spec, experiments), unknowns=unknowns)
+    misfit = Misfit.of(unknowns, experiments)
     vector = unknowns.silent(fitted.estimates)
     rough = misfit.evaluate(vector)  # this tells how accurate a solution is worth having
     return _Fitted(misfit, misfit.evaluate(vector, near=rough), fitted.uncertainty)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hybriduq.hybrid.ode.data.experiments import Experiment, check_tables, read_experiments
+from hybriduq.hybrid.ode.data.experiments import check_tables, read_experiments
 from hybriduq.hybrid.ode.data.measurements import sd_columns
 from hybriduq.hybrid.ode.data.stacked import SplitData, as_in_fit, split_data
 from hybriduq.hybrid.ode.data.starts import estimating_starts, start_for_prediction, starts_for_fit
@@ -171,7 +171,6 @@ class HybridODE(FitResults):
             t0=t0,
         )
         self._seed = int(np.random.default_rng(rng).integers(2**32))
-        self._experiments: list[Experiment] = []
         self._experiment_column: Hashable | None = None
         # Until the fit nothing is unknown, so that a model without a network can simulate at once.
         start = np.array([[*self.structure.initial.values()]])
@@ -265,7 +264,6 @@ class HybridODE(FitResults):
         )
         trained = outcome.trained
 
-        self._experiments = experiments
         self._experiment_column = experiment
         self._given_noise = trained.misfit.measurements.given_noise(sigma)
         self._fitted = FittedModel(
@@ -275,6 +273,7 @@ class HybridODE(FitResults):
             seed=self._seed + 1,
             never_negative=trained.misfit.measurements.never_negative,
             run_to_run=outcome.run_to_run,
+            experiments=experiments,
         )
         self._publish_training(outcome)
         self._publish_estimates()
@@ -372,7 +371,7 @@ class HybridODE(FitResults):
         """
         self._require_fit(network=True)
         split, runs = self._read(data, time, **run)
-        tables = self._tabulate(where_inside(self._fitted, self._experiments), runs, level=None)
+        tables = self._tabulate(where_inside(self._fitted), runs, level=None)
         return split.join([table["inside"] for table in tables])
 
     def response(self, data: Any, time: str | None = None, **run: Any) -> Response:

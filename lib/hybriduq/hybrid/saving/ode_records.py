@@ -54,10 +54,10 @@ def from_record(record: dict[str, Any]) -> HybridODE:
     model._seed = seed
     if fit is None:
         return model
-    model._experiments = [_build_experiment(model, fit, each) for each in fit["experiments"]]
+    experiments = [_build_experiment(model, fit, each) for each in fit["experiments"]]
     model._experiment_column = fit.get("experiment_column")
     model._given_noise = fit.get("given_noise")
-    model._fitted = _build_member(model, fit["members"][0])
+    model._fitted = _build_member(model, fit["members"][0], experiments)
     vars(model).update(record["results"])
     return model
 
@@ -173,15 +173,17 @@ def _member_record(fitted: FittedModel) -> dict[str, Any]:
     }
 
 
-def _build_member(model: HybridODE, member: dict[str, Any]) -> FittedModel:
+def _build_member(
+    model: HybridODE, member: dict[str, Any], experiments: list[Experiment]
+) -> FittedModel:
     learned = member["learned_part"]
     supplies = tuple(map(_SUPPLY.read, member.get("supplies", ())))
     unknowns = Unknowns(
-        replace(estimating_starts(model.structure, model._experiments), supplies=supplies),
+        replace(estimating_starts(model.structure, experiments), supplies=supplies),
         member["initial_values"],
         member["parameter_sizes"],
         None if learned is None else _build_learned(learned),
-        names_of(model._experiments),
+        names_of(experiments),
     )
     parts = member.get("noise_parts") or [(sd, 0.0) for sd in member["noise_sd"].tolist()]
     posterior = LaplacePosterior(
@@ -204,6 +206,7 @@ def _build_member(model: HybridODE, member: dict[str, Any]) -> FittedModel:
         member["seed_of_draws"],
         never_negative,
         run_to_run,
+        experiments,
     )
 
 

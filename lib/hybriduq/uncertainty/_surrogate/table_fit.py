@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from hybriduq.covariance import variance_inflation
 from hybriduq.uncertainty._surrogate.accuracy import (
     LEVEL,
     NO_VARIANCE,
@@ -99,15 +100,14 @@ def noise_by_pattern(surrogate: Surrogate) -> WhiteNoise:
     each = surrogate.bases.each.values()
     resolved = all(basis.ordered or len(basis.nodes) <= DEGREE + 1 for basis in each)
 
-    # Plant data drift. If successive residuals have the correlation r, then (1 + r) / (1 - r) rows
-    # tell as much as one independent row would.
+    # Plant data drift, so successive residuals have a correlation r.
     residuals = surrogate.by_output(
         lambda group: group.posterior.white_residuals[:, : len(group.outputs)],
         (surrogate.n_points,),
     )
     products = np.mean(residuals[1:] * residuals[:-1], axis=0)
     r = np.clip(products / np.mean(residuals**2, axis=0).clip(NO_VARIANCE), 0, MOST_CORRELATION)
-    return WhiteNoise(white * ~surrogate.constant, purity.clip(0) * resolved, (1 + r) / (1 - r))
+    return WhiteNoise(white * ~surrogate.constant, purity.clip(0) * resolved, variance_inflation(r))
 
 
 def given_runs(space: Space, runs: Runs) -> Given:

@@ -59,8 +59,7 @@ class Extent:
         network, timeline, measured = misfit.unknowns.network, misfit.timeline, misfit.measurements
         assert network is not None
         equations, p, _ = misfit.unknowns.unpack(end.vector)
-        y = equations.physical(end.solution.at(timeline.rows))
-        at_rows = equations.features(timeline.row_times, y, timeline.inputs_of_rows() | p)
+        at_rows = misfit.features_at_rows(end)
         segment, t, y, inputs = _trajectories(misfit, end.solution)
         between = equations.features(t, equations.physical(y), inputs | p)
         points = np.vstack([at_rows[measured.row], between])

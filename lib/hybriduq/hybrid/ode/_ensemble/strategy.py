@@ -22,12 +22,13 @@ from hybriduq.hybrid.ode._ensemble.trials import hold_trials
 from hybriduq.hybrid.ode._ensemble.variation import widen
 from hybriduq.hybrid.ode._ensemble.white_box import fit_white_box
 from hybriduq.hybrid.ode.estimation.misfit import Misfit
+from hybriduq.hybrid.ode.estimation.reformulation import in_coordinates
 from hybriduq.hybrid.ode.estimation.training_run import Run, Trained
 from hybriduq.hybrid.ode.estimation.validation import validation_table
 from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior, laplace_posterior
 from hybriduq.hybrid.ode.learned.committee import Committee
 from hybriduq.hybrid.ode.learned.scaling import with_network
-from hybriduq.hybrid.problem import Problem, check_size
+from hybriduq.hybrid.problem import check_size
 from hybriduq.hybrid.training import posterior_at
 
 N_MEMBERS = 5
@@ -138,7 +139,11 @@ def _fit_jointly(
     problem = replace(problem, noise_floor=np.maximum(problem.noise_floor, least_noise))
 
     origin = np.where(np.arange(len(mean)) < problem.n_mechanistic, 0.0, mean)
-    training = Annealing(_measured_from(origin, problem), alpha)
+    # The penalty acts on the weights' distance from that mean.
+    from_origin = in_coordinates(
+        problem, problem.start - origin, lambda x: origin + x, np.ones_like
+    )
+    training = Annealing(from_origin, alpha)
     rows = training.settle(JOINT_ITERATIONS)
 
     # The mean came from the same data, so the posterior's prior is centred on silence again.
@@ -146,18 +151,6 @@ def _fit_jointly(
     point = replace(training.point, parameters=origin + training.point.parameters)
     fit = posterior_at(objective, point, training.sizes, rows, converged=True)
     return run.outcome(tether.removed_from(fit))
-
-
-def _measured_from(origin: np.ndarray, problem: Problem) -> Problem:
-    """Return the problem in the vector's distance from ``origin``, on which a penalty then acts."""
-    linearize = problem.linearize
-    assert linearize is not None
-    return replace(
-        problem,
-        start=problem.start - origin,
-        residuals=lambda changes: problem.residuals(origin + changes),
-        linearize=lambda change: linearize(origin + change),
-    )
 
 
 def _check(

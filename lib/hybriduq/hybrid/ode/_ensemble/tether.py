@@ -12,6 +12,7 @@ import numpy as np
 
 from hybriduq.hybrid.ode._ensemble.white_box import WhiteBox
 from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY
+from hybriduq.hybrid.ode.estimation.reformulation import only_rows, with_linear_prior
 from hybriduq.hybrid.problem import Fit, Problem
 
 #: The prior is worth this many measurements of each output, as noisy as the white box is wrong.
@@ -30,8 +31,9 @@ class Tether:
         """Return the prior of a white box's first entries, with an SD of at most their size."""
         measured, unknowns = white_box.misfit.measurements, white_box.misfit.unknowns
         centre = white_box.end.vector[:n_entries]
-        usual = unknowns.spec.by_state(white_box.end.solution.size[:, 0]) | unknowns.scales
-        size = np.maximum(np.abs(centre), [usual[name] for name in unknowns.names[:n_entries]])
+        size = np.maximum(
+            np.abs(centre), unknowns.usual_sizes(white_box.end.solution.size)[:n_entries]
+        )
 
         least_error = SOLVER_ERROR * measured.rms(measured.values) + TINY
         error = np.maximum(measured.rms(white_box.end.residuals), least_error)
@@ -42,38 +44,7 @@ class Tether:
 
     def applied(self, problem: Problem, is_used: np.ndarray) -> Problem:
         """Return the problem with these residuals, and only the measurements that are used."""
-        assert problem.groups is not None
-        n_entries, n_weights = len(self.centre), len(problem.start) - len(self.centre)
-        slopes = np.pad(self.matrix, [(0, 0), (0, n_weights)])
-        # The residuals of the user's own priors follow those of the measurements.
-        rows = np.pad(is_used, (0, len(problem.groups) - len(is_used)), constant_values=True)
-
-        def extended(vector: np.ndarray, residuals: np.ndarray) -> np.ndarray:
-            return np.append(residuals[rows], self.matrix @ (vector[:n_entries] - self.centre))
-
-        def residuals(vectors: np.ndarray) -> np.ndarray:
-            return np.array([*map(extended, vectors, problem.residuals(vectors))])
-
-        def linearize(vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            assert problem.linearize is not None
-            own, jacobian = problem.linearize(vector)
-            return extended(vector, own), np.vstack([jacobian[rows], slopes])
-
-        def redundancy(residuals: np.ndarray) -> np.ndarray:
-            assert problem.redundancy is not None
-            with_gaps = np.zeros(len(rows))
-            with_gaps[rows] = residuals[: rows.sum()]
-            return np.append(problem.redundancy(with_gaps), 1.0)
-
-        return replace(
-            problem,
-            residuals=residuals,
-            linearize=linearize,
-            groups=np.append(problem.groups[rows], np.full(n_entries, np.size(problem.sigma))),
-            sigma=np.append(problem.sigma, 1.0),
-            noise_floor=np.append(problem.noise_floor, 0.0),
-            redundancy=redundancy if problem.redundancy else None,
-        )
+        return with_linear_prior(only_rows(problem, is_used), self.centre, self.matrix)
 
     def removed_from(self, fit: Fit) -> Fit:
         """Return the fit of a problem that this was applied to, without the further residuals."""

@@ -83,7 +83,8 @@ def widen(
         unsure.append(
             np.sum(own * _left_open(whitened[~fold.is_held_out], own), axis=0).clip(min=0)
         )
-    expected = _noise_sd(posterior, trained)[trials.positions] ** 2 + np.concatenate(unsure)
+    noise_sd = trained.misfit.measurements.noise_sd(posterior.noise_parts, trained.end.residuals)
+    expected = noise_sd[trials.positions] ** 2 + np.concatenate(unsure)
     expected += trials.by_unknown_physics**2 @ ignorance**2
 
     changes = _possible_changes(trained)
@@ -113,23 +114,11 @@ def _left_open(whitened: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return vectors - axes.T @ (settled[:, None] * (axes @ vectors))
 
 
-def _noise_sd(posterior: LaplacePosterior, trained: Trained) -> np.ndarray:
-    """Return the noise of each measured value."""
-    measured = trained.misfit.measurements
-    fitted = measured.values + trained.end.residuals
-    sd = measured.weighting.copy()
-    for output, noise in enumerate(posterior.noise_parts):
-        own = measured.output == output
-        sd[own] *= noise.sd(fitted[own])
-    return sd
-
-
 def _signals(trained: Trained) -> np.ndarray:
     """Return the map from the vector to the network's outputs, ``(n_rows, n_outputs, K)``."""
-    misfit, network, timeline = trained.misfit, _committee(trained), trained.misfit.timeline
-    equations, p, _ = misfit.unknowns.unpack(trained.end.vector)
-    y = equations.physical(trained.end.solution.at(timeline.rows))
-    x = equations.features(timeline.row_times, y, timeline.inputs_of_rows() | p)
+    misfit, network = trained.misfit, _committee(trained)
+    equations, _, _ = misfit.unknowns.unpack(trained.end.vector)
+    x = misfit.features_at_rows(trained.end)
     rows = np.unique(misfit.measurements.row)
     x = x[rows[:: len(rows) // MOST_ROWS + 1]]
     each_output = np.tile(np.eye(network.n_outputs), (len(x), 1, 1))

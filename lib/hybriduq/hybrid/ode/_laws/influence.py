@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from scipy.interpolate import RBFInterpolator
 
+from hybriduq.covariance import best_response
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode._laws.substitution import Target
 from hybriduq.hybrid.ode._solve.radau import Mesh
-from hybriduq.hybrid.ode.data.measurements import TINY
 from hybriduq.hybrid.ode.definition.formula import Law
 from hybriduq.hybrid.ode.definition.user_functions import Values, as_rows
 from hybriduq.hybrid.ode.equations import HybridEquations
@@ -72,19 +72,14 @@ def linearised_fit(
     by_values = _by_values(target, misfit, point, anchors, np.abs(values).max() or 1.0)
 
     # The priors and the penalty are further residuals, on which the term has no direct effect.
-    of_priors, prior_slopes = unknowns.prior_residuals(vector)
-    penalty = np.sqrt(2 * alpha) * np.eye(len(vector))[len(unknowns.names) :]
-    residuals = np.concatenate([point.residuals / sd, of_priors, penalty @ vector])
+    residuals = misfit.whitened_residuals(point, sd, alpha)
     by_values = np.pad(by_values / sd[:, None], [(0, len(residuals) - len(sd)), (0, 0)])
     at_zero = residuals - by_values @ values
 
-    jacobian = misfit.jacobian(point) / sd[:, None]
-    jacobian[:, target.own_entries(unknowns)] = 0  # the values take the place of these
-    jacobian = np.vstack([jacobian, prior_slopes, penalty])
-    lengths = np.linalg.norm(jacobian, axis=0).clip(min=TINY)
-    undoing = -np.linalg.pinv(jacobian / lengths, LEAST_SINGULAR_VALUE) / lengths[:, None]
-    undoing[lengths == TINY] = 0
-    move, response = undoing @ at_zero, undoing @ by_values
+    jacobian = misfit.whitened_jacobian(point, sd, alpha)
+    jacobian[: len(sd), target.own_entries(unknowns)] = 0  # the values take the place of these
+    moves = best_response(jacobian, np.column_stack([at_zero, by_values]), LEAST_SINGULAR_VALUE)
+    move, response = moves[:, 0], moves[:, 1:]
 
     # A triangular factor gives the same χ² with no more rows than there are anchors.
     system = np.column_stack([by_values + jacobian @ response, -at_zero - jacobian @ move])

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
+from hybriduq.hybrid.ode.estimation.reformulation import in_coordinates
 from hybriduq.hybrid.ode.estimation.training_run import Run, Trained
 from hybriduq.hybrid.problem import Fit, Problem
 from hybriduq.hybrid.training import levenberg_marquardt
@@ -24,7 +25,7 @@ MOST_FAILURES = 20
 def descend_from(
     misfit: Misfit, start: Evaluation, noise: np.ndarray | None, max_iter: int
 ) -> Trained:
-    """Fit a model without a network. The arguments are those of `training_run.train`."""
+    """Fit a model without a network. ``noise`` is that of `Run.problem`."""
     # Another start may be far larger than the guess, whose size would then be lost in round-off.
     _, p, _ = misfit.unknowns.unpack(start.vector)
     scales = {name: max(size, abs(p[name])) for name, size in misfit.unknowns.scales.items()}
@@ -92,26 +93,10 @@ class Coordinates:
 
     def problem(self, original: Problem) -> Problem:
         """Return a problem in θ as one in x."""
-
-        def residuals(batch: np.ndarray) -> np.ndarray:
-            return original.residuals(np.array([self.values(x) for x in batch]))
-
-        def linearize(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            assert original.linearize is not None
-            residuals, jacobian = original.linearize(self.values(x))
-            return residuals, jacobian * self.slopes(x)
-
         furthest = np.where(self.is_logarithm, FURTHEST, np.inf)
         lower, upper = np.sort(self.of(self.limits), axis=0).clip(-furthest, furthest)
-        return replace(
-            original,
-            start=np.zeros(len(self.origin)),
-            residuals=residuals,
-            linearize=linearize,
-            lower=lower,
-            upper=upper,
-            is_dimensionless=True,
-        )
+        in_x = in_coordinates(original, np.zeros(len(self.origin)), self.values, self.slopes)
+        return replace(in_x, lower=lower, upper=upper, is_dimensionless=True)
 
     def fit(self, fit: Fit) -> Fit:
         """Return a fit in x as one in θ."""
@@ -134,8 +119,7 @@ def choose_coordinates(misfit: Misfit, start: Evaluation) -> Coordinates:
     values, weights = np.split(start.vector, [len(unknowns.names)])
     guesses = [unknowns.spec.parameters.get(name, 0.0) for name in unknowns.names]
     is_logarithm = (np.array(guesses) != 0) & (values != 0)
-    usual = unknowns.spec.by_state(start.solution.size[:, 0]) | unknowns.scales
-    unit = np.where(values != 0, np.abs(values), [usual[name] for name in unknowns.names])
+    unit = np.where(values != 0, np.abs(values), unknowns.usual_sizes(start.solution.size))
     return Coordinates(
         origin=start.vector,
         is_logarithm=np.append(is_logarithm, np.zeros(len(weights), bool)),

@@ -44,7 +44,7 @@ def best_fit(
     max_iter: int | None,
     is_refit: bool = False,
 ) -> Trained:
-    """Return the best fit that is found. The arguments are those of `training_run.train`.
+    """Return the best fit that is found. ``noise`` is that of `Run.problem`.
 
     ``max_iter`` limits each descent. If it cuts off the first one, there are no others.
     ``is_refit`` says that the guess came from a search, which has looked into any pattern already.

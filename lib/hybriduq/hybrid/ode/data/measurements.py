@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy import signal
 
+from hybriduq.covariance import variance_inflation
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.definition.arguments import Specification, checked_names, checked_numbers
 from hybriduq.hybrid.ode.definition.user_functions import output_names
+from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 
 #: However autocorrelated a long column is, it counts as this many independent measurements.
 FEWEST_INDEPENDENT = 40
@@ -88,6 +90,19 @@ class Measurements:
         """The standard deviation of each output's measured values."""
         return self.rms(self.values - self.mean(self.values)[self.output])
 
+    def noise_sd(self, parts: Sequence[ColumnNoise], residuals: np.ndarray) -> np.ndarray:
+        """Return each value's SD: as its row states, or its output's noise at the fitted value."""
+        fitted, stated = self.values + residuals, self.weighting * self.stated_noise[self.output]
+        sd = np.empty(len(fitted))
+        for output, part in enumerate(parts):
+            own = self.output == output
+            sd[own] = part.sd(fitted[own], stated[own])
+        return sd
+
+    def weighted_by(self, sd: np.ndarray) -> "Measurements":
+        """Return the measurements with each output's values weighted as the SDs ``(n,)`` say."""
+        return replace(self, weighting=sd / self.rms(sd)[self.output])
+
     def blanked(self, experiments: Sequence[Experiment], chosen: np.ndarray) -> list[Experiment]:
         """Return the experiments without the values that are marked in ``chosen (n,)``."""
         ends = np.cumsum([len(experiment.times) for experiment in experiments])
@@ -115,15 +130,14 @@ class Measurements:
     def redundancy(self, residuals: np.ndarray) -> np.ndarray:
         """Return how many of each output's residuals are worth one independent measurement.
 
-        That is (1 + ρ) / (1 - ρ) for first-order autoregressive noise. A long record's misfit is
-        mostly the model's own error, which drifts. Counting each row as fresh evidence would let
-        the network learn that drift by heart.
+        A long record's misfit is mostly the model's own error, which drifts. Counting each row as
+        fresh evidence would let the network learn that drift by heart.
         """
         rho = self.autocorrelation(residuals)
         fewest = FEWEST_INDEPENDENT
         if self.is_lopsided:
             fewest = np.clip(self.counts.min(), FEWEST_BESIDE_SPARSE, FEWEST_INDEPENDENT)
-        return np.minimum((1 + rho) / (1 - rho), self.counts / fewest).clip(min=1)
+        return np.minimum(variance_inflation(rho), self.counts / fewest).clip(min=1)
 
     def given_noise(self, sigma: Any) -> np.ndarray:
         """Return each output's noise SD from the argument ``sigma``; NaN where it is not given."""

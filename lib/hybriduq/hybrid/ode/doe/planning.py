@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, special, stats
 
+from hybriduq.covariance import variance_inflation
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment, check_tables, read_experiments
 from hybriduq.hybrid.ode.data.stacked import split_data
@@ -85,7 +86,6 @@ class _Judged(NamedTuple):
 
 def plan_experiment(
     fitted: FittedModel,
-    experiments: list[Experiment],
     noise: Mapping[str, ColumnNoise],
     times: Any,
     choices: Mapping[str, Any],
@@ -97,7 +97,7 @@ def plan_experiment(
     rng: int | np.random.Generator | None,
 ) -> NextExperiment:
     """Choose the experiment. The arguments are the model's, and those of `next_experiment`."""
-    spec, time = fitted.unknowns.spec, experiments[0].time
+    spec, time = fitted.unknowns.spec, fitted.experiments[0].time
     decisions, fixed = _read_choices(fitted, choices)
     base = _read_base(fitted, times, time, decisions.point((0.0,) * decisions.size), fixed, events)
     checked_names("limits", limits, output_names(spec))
@@ -120,7 +120,7 @@ def plan_experiment(
     if spec.has_network:
         typical = planned(sample[:N_TYPICAL])
         features = np.vstack([each.features for each in _of_interest(appraisal, typical)])
-        learner = with_unknown_functions(fitted, experiments, features)
+        learner = with_unknown_functions(fitted, features)
         appraisal = replace(appraisal, learner=learner)
         weights = sum(each.effects.T @ each.effects for each in _of_interest(appraisal, typical))
         gain = partial(gain_in_predictions, weights=np.asarray(weights))
@@ -200,7 +200,7 @@ def _planned_noise(
         raise ValueError("The fit could not judge the noise. Fit again, and give sigma.")
     planned = {}
     for (name, own), rho in zip(noise.items(), fitted.uncertainty.autocorrelation, strict=True):
-        factor = np.sqrt((1 + rho) / (1 - rho))  # as in `Measurements.redundancy`
+        factor = np.sqrt(variance_inflation(rho))
         planned[name] = ColumnNoise(factor * own.absolute, factor * own.relative)
     return {name: planned[name] for name in names}
 

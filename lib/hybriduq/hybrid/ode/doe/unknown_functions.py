@@ -17,8 +17,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import linalg
 
-from hybriduq.hybrid.ode.data.experiments import Experiment
-from hybriduq.hybrid.ode.estimation.fitting import build_misfit
+from hybriduq.covariance import variance_inflation
 from hybriduq.hybrid.ode.learned.embedding import EmbeddedNetwork
 from hybriduq.hybrid.ode.learned.scaling import ROUND_OFF
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
@@ -77,20 +76,15 @@ class _Waves(EmbeddedNetwork):
         return (by_outputs[..., None] * waves[:, None]).reshape(*by_outputs.shape[:2], -1)
 
 
-def with_unknown_functions(
-    fitted: FittedModel, experiments: list[Experiment], features: np.ndarray
-) -> FittedModel:
+def with_unknown_functions(fitted: FittedModel, features: np.ndarray) -> FittedModel:
     """Return the model that predicts alike, but whose weights are the amplitudes.
 
-    ``experiments`` are those of the fit, and ``features (n, d)`` are points of the region of
-    interest, as the network sees them.
+    ``features (n, d)`` are points of the region of interest, as the network sees them.
     """
-    misfit = replace(build_misfit(fitted.unknowns.spec, experiments), unknowns=fitted.unknowns)
-    point, timeline = misfit.evaluate(fitted.vector), misfit.timeline
-    equations, p, _ = fitted.unknowns.unpack(fitted.vector)
-    y = point.solution.at(timeline.rows)
-    seen = equations.features(timeline.row_times, y, timeline.inputs_of_rows() | p)
-    span = np.ptp(np.vstack([seen, features]), axis=0)
+    misfit = fitted.misfit()
+    point = misfit.evaluate(fitted.vector)
+    equations, _, _ = fitted.unknowns.unpack(fitted.vector)
+    span = np.ptp(np.vstack([misfit.features_at_rows(point), features]), axis=0)
 
     assert equations.network is not None
     waves = _Waves.around(equations.network, equations.weights, span)
@@ -99,13 +93,12 @@ def with_unknown_functions(
     point = replace(point, vector=unknowns.silent(fitted.estimates))
 
     # Before any data, a mechanistic entry is uncertain by its own size.
-    usual = unknowns.spec.by_state(point.solution.size[:, 0]) | unknowns.scales
-    sizes = np.maximum(np.abs(fitted.estimates), [usual[name] for name in unknowns.names])
+    sizes = np.maximum(np.abs(fitted.estimates), unknowns.usual_sizes(point.solution.size))
     prior_sd = np.append(sizes, np.ones(len(waves.anchor)))
 
     measured, posterior = misfit.measurements, fitted.uncertainty
-    rho = posterior.autocorrelation
-    sd = (posterior.noise * np.sqrt((1 + rho) / (1 - rho)))[measured.output] * measured.weighting
+    sd = measured.noise_sd(posterior.noise_parts, point.residuals)
+    sd *= np.sqrt(variance_inflation(posterior.autocorrelation))[measured.output]
     _, prior_slopes = unknowns.prior_residuals(point.vector)
     slopes = np.vstack([misfit.jacobian(point) / sd[:, None], prior_slopes]) * prior_sd
     # With T'T = I + B'B, the root of the posterior covariance is T⁻¹.

@@ -23,6 +23,7 @@ from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun
 from hybriduq.hybrid.ode.estimation.training_run import Trained, train_by_adam, train_further
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
 from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior, laplace_posterior, varying_noise
+from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.learned.scaling import count_weights, natural_scale, with_network
 from hybriduq.hybrid.ode.learned.supplies import find_supplies
 from hybriduq.hybrid.problem import check_size
@@ -184,11 +185,8 @@ def _weigh_relative_noise(trained: Trained, noise: np.ndarray, max_iter: int) ->
         if not parts:
             break
         measured = trained.misfit.measurements
-        sd = measured.weighting.copy()
-        for output, part in parts.items():
-            own = measured.output == output
-            sd[own] = part.sd((measured.values + trained.fit.residuals)[own])
-        weighted = replace(measured, weighting=sd / measured.rms(sd)[measured.output])
-        misfit = replace(trained.misfit, measurements=weighted)
+        every_part = [parts.get(i, ColumnNoise(1.0)) for i in range(len(measured.names))]
+        sd = measured.noise_sd(every_part, trained.fit.residuals)
+        misfit = replace(trained.misfit, measurements=measured.weighted_by(sd))
         trained = train_further(replace(trained, misfit=misfit), noise, max_iter)
     return trained

@@ -1,14 +1,14 @@
 """A model's misfit to its experiments: the residuals, model minus measurement, and their slopes."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment
-from hybriduq.hybrid.ode.data.measurements import TINY, Measurements
+from hybriduq.hybrid.ode.data.measurements import TINY, Measurements, collect_measurements
 from hybriduq.hybrid.ode.definition.user_functions import Values, array_library, as_rows
 from hybriduq.hybrid.ode.equations import HybridEquations
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
@@ -64,6 +64,12 @@ class Misfit:
     experiments: list[Experiment]
     measurements: Measurements
     timeline: _solve.Timeline
+
+    @classmethod
+    def of(cls, unknowns: Unknowns, experiments: list[Experiment]) -> Self:
+        """Return the misfit of a model to all the measured values of these experiments."""
+        measurements = collect_measurements(unknowns.spec, experiments)
+        return cls(unknowns, experiments, measurements, _solve.lay_out(unknowns.spec, experiments))
 
     def changed(self, **fields: Any) -> "Misfit":
         """Return the misfit of a model that differs in the given fields of `Unknowns`."""
@@ -161,6 +167,25 @@ class Misfit:
         own_entries = unknowns.initial_entries[measured.experiment]
         np.put_along_axis(by_initial, own_entries, by_own_initial[cells], axis=1)
         return np.hstack([by_initial, by_rest[cells]])
+
+    def whitened_residuals(self, point: Evaluation, sd: np.ndarray, alpha: float) -> np.ndarray:
+        """Return the terms whose squares sum to χ² = Σ (residual / sd)² + Σ prior² + 2α w'w."""
+        of_priors, _ = self.unknowns.prior_residuals(point.vector)
+        weights = point.vector[len(self.unknowns.names) :]
+        return np.concatenate([point.residuals / sd, of_priors, np.sqrt(2 * alpha) * weights])
+
+    def whitened_jacobian(self, point: Evaluation, sd: np.ndarray, alpha: float) -> np.ndarray:
+        """Return the derivatives of `whitened_residuals` by the vector."""
+        _, of_priors = self.unknowns.prior_residuals(point.vector)
+        of_weights = np.sqrt(2 * alpha) * np.eye(len(point.vector))[len(self.unknowns.names) :]
+        return np.vstack([self.jacobian(point) / sd[:, None], of_priors, of_weights])
+
+    def features_at_rows(self, point: Evaluation) -> np.ndarray:
+        """Return what the network sees at each row of the tables, ``(n_rows, n_features)``."""
+        equations, p, _ = self.unknowns.unpack(point.vector)
+        timeline = self.timeline
+        y = equations.physical(point.solution.at(timeline.rows))
+        return equations.features(timeline.row_times, y, timeline.inputs_of_rows() | p)
 
     def differentiable(self, vector: torch.Tensor, near: Evaluation) -> torch.Tensor:
         """Return the residuals as a tensor that can be backpropagated."""

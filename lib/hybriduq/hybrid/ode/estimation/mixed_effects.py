@@ -16,9 +16,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import linalg
 
-from hybriduq.covariance import symmetric_root
+from hybriduq.covariance import best_response, symmetric_root
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY
@@ -149,7 +148,7 @@ class _MixedModel:
         Shape ``(v,)``. τ.
     covariance
         Shape ``(E v, E v)``. That of η.
-    answer
+    x_by_eta
         Shape ``(K, E v)``. How far the best x moves for a unit change of each η.
     n_determined
         γ, summed over the parameters.
@@ -173,36 +172,25 @@ class _MixedModel:
         self.sd = widened[measured.output] * measured.weighting
 
         # J, with a row for each prior and each weight's penalty below those of the measurements.
-        jacobian = misfit.jacobian(point) / self.sd[:, None]
-        _, prior_slopes = unknowns.prior_residuals(point.vector)
-        penalty = np.sqrt(2 * alpha) * np.eye(len(point.vector))[len(unknowns.names) :]
-        by_x = np.vstack([jacobian, prior_slopes, penalty])
-        by_x[:, list(held)] = 0
+        by_x = misfit.whitened_jacobian(point, self.sd, alpha)
 
         # Z: a run's η acts as the parameter itself does, on that run's rows alone.
         by_eta = np.zeros((len(by_x), *eta.shape))
-        rows = np.arange(len(jacobian))
-        by_eta[rows, measured.experiment] = jacobian[:, unknowns.varying_entries]
+        rows = np.arange(len(self.sd))
+        by_eta[rows, measured.experiment] = by_x[rows][:, unknowns.varying_entries]
         by_eta = by_eta.reshape(len(by_x), -1)
 
         # Whatever x can imitate says nothing of η. Taking it out makes the likelihood restricted.
-        targets = -np.column_stack([self._residuals(point), by_eta])
-        lengths = np.linalg.norm(by_x, axis=0).clip(min=TINY)
-        moves = linalg.lstsq(by_x / lengths, targets, LEAST_SINGULAR_VALUE)[0] / lengths[:, None]
-        moves[lengths == TINY] = 0
-        left_over = by_x @ moves - targets
+        by_x[:, list(held)] = 0
+        changes = np.column_stack([misfit.whitened_residuals(point, self.sd, alpha), by_eta])
+        moves = best_response(by_x, changes, LEAST_SINGULAR_VALUE)
+        left_over = changes + by_x @ moves
         residuals, slopes = left_over[:, 0], left_over[:, 1:]
-        self.answer = moves[:, 1:]
+        self.x_by_eta = moves[:, 1:]
 
         best_eta = self._estimate_spread(slopes, residuals - slopes @ eta.ravel())
         self.eta_step = best_eta - eta
-        self.x_step = moves[:, 0] + self.answer @ self.eta_step.ravel()
-
-    def _residuals(self, point: Evaluation) -> np.ndarray:
-        unknowns = self.misfit.unknowns
-        of_priors, _ = unknowns.prior_residuals(point.vector)
-        of_weights = np.sqrt(2 * self.alpha) * point.vector[len(unknowns.names) :]
-        return np.concatenate([point.residuals / self.sd, of_priors, of_weights])
+        self.x_step = moves[:, 0] + self.x_by_eta @ self.eta_step.ravel()
 
     def _estimate_spread(self, slopes: np.ndarray, residuals_at_zero: np.ndarray) -> np.ndarray:
         """Find τ and the covariance, and return the best η."""
@@ -228,7 +216,8 @@ class _MixedModel:
 
     def chi_square(self, point: Evaluation, eta: np.ndarray) -> float:
         """Return what the step minimises, with this model's noise and τ."""
-        return np.sum(self._residuals(point) ** 2) + np.sum((eta / self.spread) ** 2)
+        residuals = self.misfit.whitened_residuals(point, self.sd, self.alpha)
+        return residuals @ residuals + np.sum((eta / self.spread) ** 2)
 
 
 def _descend(
@@ -287,7 +276,7 @@ def with_spread(
     model = _MixedModel(trained.misfit, trained.end, eta, alpha, noise, held)
     tau = np.tile(model.spread, len(eta))
     eta_root = tau[:, None] * symmetric_root(model.covariance / np.outer(tau, tau))
-    root = np.hstack([factors.max() * posterior.root, model.answer @ eta_root])
+    root = np.hstack([factors.max() * posterior.root, model.x_by_eta @ eta_root])
     own_spec = replace(spec, supplies=trained.misfit.unknowns.spec.supplies)
     return Outcome(
         replace(trained, misfit=trained.misfit.changed(spec=own_spec)),

@@ -62,18 +62,8 @@ def _counts_redundancy(misfit: Misfit) -> bool:
     return bool(misfit.unknowns.network or misfit.measurements.is_lopsided)
 
 
-def train(misfit: Misfit, start: np.ndarray, noise: np.ndarray | None, max_iter: int) -> Trained:
-    """Train by Levenberg-Marquardt, or raise `SimulationError` if ``start`` has no solution.
-
-    ``noise`` has each output's SD, or NaN where it is to be estimated. None leaves the fit
-    unweighted.
-    """
-    run = Run(misfit, misfit.evaluate(start))
-    return run.outcome(levenberg_marquardt(run.problem(noise), max_iter=max_iter))
-
-
 def train_further(earlier: Trained, noise: np.ndarray | None, max_iter: int) -> Trained:
-    """Go on from where `train` stopped, with the noise and the prior that it had reached."""
+    """Go on from where a fit stopped, with the noise and the prior that it had reached."""
     run = Run(earlier.misfit, earlier.end)
     warm = replace(earlier.fit, noise=run.with_priors(earlier.fit.noise, 1.0))
     fit = levenberg_marquardt(run.problem(noise), max_iter=max_iter, warm=warm)
@@ -84,7 +74,7 @@ def train_further(earlier: Trained, noise: np.ndarray | None, max_iter: int) -> 
 def train_by_adam(
     misfit: Misfit, start: np.ndarray, noise: np.ndarray | None, epochs: int, learning_rate: float
 ) -> Trained:
-    """Like `train`, by Adam and without regularisation."""
+    """Train by Adam, without regularisation. ``noise`` is that of `Run.problem`."""
     run = Run(misfit, misfit.evaluate(start))
     return run.outcome(adam(run.problem(noise), epochs=epochs, learning_rate=learning_rate))
 
@@ -106,6 +96,11 @@ class Run:
         self.failures_left = most_failures
 
     def problem(self, noise: np.ndarray | None) -> Problem:
+        """Return what a trainer takes.
+
+        ``noise`` has each output's SD, or NaN where it is to be estimated. None leaves the fit
+        unweighted.
+        """
         measured, network = self.misfit.measurements, self.misfit.unknowns.network
         lower, upper = self.misfit.unknowns.limits
         floor = (SOLVER_ERROR if network else LEAST_NOISE) * measured.rms(measured.values)

@@ -83,6 +83,11 @@ class Unknowns:
         """The lower and the upper bounds of the mechanistic entries, of shape ``(2, m)``."""
         return np.reshape([self.spec.limits(name) for name in self.names], (-1, 2)).T
 
+    def usual_sizes(self, state_sizes: np.ndarray) -> np.ndarray:
+        """Return a magnitude for each mechanistic entry. ``state_sizes`` is a solution's size."""
+        usual = self.spec.by_state(state_sizes[:, 0]) | self.scales
+        return np.array([usual[name] for name in self.names])
+
     def within_limits(self, vector: np.ndarray) -> np.ndarray:
         """Return the vector with each mechanistic entry held within its bounds."""
         entries, weights = np.split(vector, [len(self.names)])

@@ -133,10 +133,9 @@ def laplace_posterior(trained: Trained, is_noise_given: np.ndarray) -> LaplacePo
         noise = _noise_of_columns(trained, leverages=(influence**2).sum(axis=1))
     parts = [ColumnNoise(sd) for sd in noise.tolist()]
     row_sd = noise[measured.output] * measured.weighting
-    for output, part in varying_noise(trained, is_noise_given).items():
-        own = measured.output == output
-        parts[output] = part
-        row_sd[own] = part.sd((measured.values + fit.residuals)[own])
+    if varying := varying_noise(trained, is_noise_given):
+        parts = [varying.get(output, part) for output, part in enumerate(parts)]
+        row_sd = measured.noise_sd(parts, fit.residuals)
         noise = measured.rms(row_sd)
 
     autocorrelation = measured.autocorrelation(fit.residuals)
@@ -185,9 +184,8 @@ def _mechanistic_part(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return ``root``, ``loose`` and ``undetermined`` of the mechanistic entries alone."""
     unknowns = trained.misfit.unknowns
-    usual = unknowns.spec.by_state(trained.end.solution.size[:, 0]) | unknowns.scales
     size = np.abs(trained.fit.parameters[: len(unknowns.names)])
-    reach = np.maximum(size, [usual[name] for name in unknowns.names])
+    reach = np.maximum(size, unknowns.usual_sizes(trained.end.solution.size))
     size = np.where(size > 0, size, reach)
 
     # Columns of length 1 make the singular values independent of the units.

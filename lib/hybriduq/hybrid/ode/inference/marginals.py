@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from hybriduq.hybrid.ode.data.experiments import Experiment
-from hybriduq.hybrid.ode.estimation.fitting import build_misfit
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 
 FAR = 8  # standard errors beyond which a bound does not matter
@@ -14,14 +12,14 @@ TEST_MOVE = 1.5  # standard errors by which an estimate is moved to compare the 
 CLEAR_GAIN = 0.5  # in χ², for the logarithm to be preferred
 
 
-def marginal_distributions(fitted: FittedModel, experiments: list[Experiment]) -> dict[str, Any]:
+def marginal_distributions(fitted: FittedModel) -> dict[str, Any]:
     """Return a scipy distribution for each estimate that all experiments share."""
     unknowns, values = fitted.unknowns, fitted.estimates
     errors = fitted.uncertainty.standard_errors
     is_lognormal = np.zeros(len(values), bool)
     # A hybrid's response is linearised in these quantities, so there they are normal exactly.
     if not unknowns.network:
-        is_lognormal = _prefers_logarithm(fitted, experiments)
+        is_lognormal = _prefers_logarithm(fitted)
 
     lower, upper = (unknowns.limits - values) / errors
     distributions = {}
@@ -38,7 +36,7 @@ def marginal_distributions(fitted: FittedModel, experiments: list[Experiment]) -
 
 
 @np.errstate(all="ignore")
-def _prefers_logarithm(fitted: FittedModel, experiments: list[Experiment]) -> np.ndarray:
+def _prefers_logarithm(fitted: FittedModel) -> np.ndarray:
     """Return which estimates are nearer to normal in their logarithm.
 
     The valley of good fits is straight in ln k0 and E, and curved in k0 and E, so normal draws of
@@ -46,13 +44,9 @@ def _prefers_logarithm(fitted: FittedModel, experiments: list[Experiment]) -> np
     """
     unknowns, values, posterior = fitted.unknowns, fitted.estimates, fitted.uncertainty
     errors = posterior.standard_errors
-    misfit = build_misfit(unknowns.spec, experiments).changed(scales=unknowns.scales)
+    misfit = fitted.misfit()
     optimum = misfit.evaluate(values)
-    measured = misfit.measurements
-    noise = np.empty(len(measured.values))
-    for output, part in enumerate(posterior.noise_parts):
-        own = measured.output == output
-        noise[own] = part.sd((measured.values + optimum.residuals)[own]) * measured.weighting[own]
+    noise = misfit.measurements.noise_sd(posterior.noise_parts, optimum.residuals)
 
     def chi_square(move: np.ndarray, is_logarithmic: np.ndarray) -> float:
         total = 0.0

@@ -18,7 +18,6 @@ import pandas as pd
 from scipy import optimize, special
 
 from hybriduq.hybrid.objective import FIRST_ALPHA
-from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation
 from hybriduq.hybrid.ode.inference.refitting import Refitter
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
@@ -100,14 +99,8 @@ class Profile:
         return ax
 
 
-def trace_profile(
-    fitted: FittedModel,
-    experiments: list[Experiment],
-    history: pd.DataFrame,
-    name: str,
-    level: float,
-) -> Profile:
-    """Return the profile. The first three arguments describe the fit, and the others the wish."""
+def trace_profile(fitted: FittedModel, history: pd.DataFrame, name: str, level: float) -> Profile:
+    """Return the profile. The first two arguments describe the fit, and the others the wish."""
     labels = fitted.unknowns.labels
     if name not in labels:
         raise ValueError(f"{name!r} was not estimated. Choose one of {labels}.")
@@ -116,7 +109,7 @@ def trace_profile(
         raise ValueError("No measurement is left over to judge the noise. Give sigma in the fit.")
 
     alpha = history["alpha"].iloc[-1] if "alpha" in history else FIRST_ALPHA  # Adam has none
-    walk = _Walk(fitted, Refitter(fitted, experiments, alpha), entry, level)
+    walk = _Walk(fitted, Refitter(fitted, alpha), entry, level)
     lower, upper = fitted.unknowns.limits[:, entry]
     interval = walk.end(-1, lower), walk.end(+1, upper)
 
@@ -145,8 +138,7 @@ class _Walk:
         elif np.isfinite(error):
             self.widening = error / refitter.linear_error(entry)
         # An estimate may have run to zero or to infinity, so the guess is a yardstick too.
-        state_sizes = unknowns.spec.by_state(refitter.fitted_point.solution.size[:, 0])
-        usual = (state_sizes | unknowns.scales)[unknowns.names[entry]]
+        usual = unknowns.usual_sizes(refitter.fitted_point.solution.size)[entry]
         size = max(abs(self.estimate), usual / FURTHEST)
         self.shortest, self.longest = min(size, usual) / FURTHEST, max(size, usual) * FURTHEST
         self.first_step = RISE * self.critical * min(error, max(size, usual))

@@ -7,10 +7,9 @@ import numpy as np
 from hybriduq.covariance import principal_axes
 from hybriduq.hybrid.ode import _search
 from hybriduq.hybrid.ode._solve import SimulationError
-from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY
-from hybriduq.hybrid.ode.estimation.fitting import build_misfit
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation
+from hybriduq.hybrid.ode.estimation.reformulation import with_linear_prior
 from hybriduq.hybrid.ode.estimation.training_run import Run
 from hybriduq.hybrid.ode.inference.laplace import LEAST_SINGULAR_VALUE
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
@@ -39,8 +38,6 @@ class Refitter:
     ----------
     fitted
         The model.
-    experiments
-        Those that it was fitted to.
     alpha
         The penalty on the network's weights.
 
@@ -52,18 +49,18 @@ class Refitter:
         Whether the fit is closer than the solver can resolve.
     """
 
-    def __init__(self, fitted: FittedModel, experiments: list[Experiment], alpha: float) -> None:
-        misfit = replace(build_misfit(fitted.unknowns.spec, experiments), unknowns=fitted.unknowns)
-        measured, posterior = misfit.measurements, fitted.uncertainty
+    def __init__(self, fitted: FittedModel, alpha: float) -> None:
+        misfit, posterior = fitted.misfit(), fitted.uncertainty
+        measured = misfit.measurements
+        rough = misfit.evaluate(fitted.vector)
         sd = posterior.residual_sd
         if sd is None:
-            sd = posterior.noise[measured.output] * measured.weighting
+            sd = measured.noise_sd(posterior.noise_parts, rough.residuals)
         least_sd = SOLVER_ERROR * np.abs(measured.values)
         self.is_exact = bool((sd < least_sd).any())
         weighted = replace(measured, weighting=np.maximum(sd, least_sd))
         self._misfit = replace(misfit, measurements=weighted)
 
-        rough = self._misfit.evaluate(fitted.vector)
         self.fitted_point = self._misfit.evaluate(
             fitted.vector, near=replace(rough, tolerance=min(rough.tolerance, TOLERANCE))
         )
@@ -98,19 +95,17 @@ class Refitter:
     def _problem(self, run: Run) -> Problem:
         """Return the least-squares problem, in which the penalty is one more residual a weight."""
 
-        def extended(residuals: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-            of_weights = (vectors - self.fitted_point.vector) @ self._penalty.T
-            return np.concatenate([residuals - self._offset, of_weights], axis=-1)
-
         def linearize(vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             residuals, jacobian = run.linearize(vector)
-            return extended(residuals, vector), np.vstack([jacobian, self._penalty])
+            return residuals - self._offset, jacobian
 
-        return Problem(
+        of_data = Problem(
             start=run.accepted.vector,
-            residuals=lambda vectors: extended(run.residuals(vectors), vectors),
+            residuals=lambda vectors: run.residuals(vectors) - self._offset,
             linearize=linearize,
             n_mechanistic=len(run.accepted.vector),
+            groups=np.zeros(len(self._offset), int),
             sigma=1.0,
             batched=False,
         )
+        return with_linear_prior(of_data, self.fitted_point.vector, self._penalty)

@@ -6,23 +6,20 @@ from typing import Any
 import numpy as np
 
 from hybriduq.hybrid.ode import _ensemble
-from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.definition.user_functions import Values
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.estimation.fitting import build_misfit
 from hybriduq.hybrid.ode.learned.committee import Committee
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 
 
-def where_inside(fitted: FittedModel, experiments: list[Experiment]) -> Callable[..., Values]:
+def where_inside(fitted: FittedModel) -> Callable[..., Values]:
     """Return a function like `HybridEquations.observed`, whose only quantity is ``"inside"``."""
-    unknowns, network = fitted.unknowns, fitted.unknowns.network
+    network = fitted.unknowns.network
     assert network is not None
     if isinstance(network, Committee):
         vicinities = network.vicinities
     else:  # a single network does not fade out, so it has kept no record of where its data were
-        misfit = build_misfit(unknowns.spec, experiments)
-        misfit = misfit.changed(scales=unknowns.scales, network=network)
+        misfit = fitted.misfit()
         extent = _ensemble.Extent.of(misfit, misfit.evaluate(fitted.vector))
         vicinities = extent.vicinities(extent.reaches())
 

@@ -1,7 +1,7 @@
 """A fitted model, and its prediction of one experiment with bands."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from scipy.special import stdtrit
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.definition.user_functions import Values
+from hybriduq.hybrid.ode.estimation.misfit import Misfit
 from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
 from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior
@@ -36,6 +37,8 @@ class FittedModel:
         The outputs whose measurements were never negative, even with their noise.
     run_to_run
         How the parameters in ``varies`` differ between runs. The vector holds their means.
+    experiments
+        Those that it was fitted to.
     """
 
     unknowns: Unknowns
@@ -44,6 +47,7 @@ class FittedModel:
     seed: int = 0
     never_negative: tuple[str, ...] = ()
     run_to_run: RunToRun | None = None
+    experiments: list[Experiment] = field(default_factory=list)
 
     @property
     def estimates(self) -> np.ndarray:
@@ -56,6 +60,10 @@ class FittedModel:
         if self.posterior is None:
             raise ValueError("The model is not fitted yet. Call fit first.")
         return self.posterior
+
+    def misfit(self) -> Misfit:
+        """Return the misfit to the fitted experiments, with any ``varies`` at their means."""
+        return Misfit.of(self.unknowns, self.experiments)
 
     def of_run(self, index: int | None) -> "FittedModel":
         """Return the model of the fitted experiment ``index``, or with None that of a new run."""

@@ -27,6 +27,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from hybriduq.covariance import variance_inflation
 from hybriduq.hybrid.curvature import Curvature
 from hybriduq.hybrid.descent import descend
 from hybriduq.hybrid.objective import Objective, Point
@@ -36,7 +37,6 @@ from hybriduq.hybrid.ode.data.stacked import SplitData
 from hybriduq.hybrid.ode.data.starts import start_for_prediction
 from hybriduq.hybrid.ode.definition.arguments import Specification
 from hybriduq.hybrid.ode.definition.user_functions import output_names
-from hybriduq.hybrid.ode.estimation.fitting import build_misfit
 from hybriduq.hybrid.ode.estimation.misfit import Misfit
 from hybriduq.hybrid.ode.estimation.training_run import Run
 from hybriduq.hybrid.ode.inference.noise import ColumnNoise
@@ -105,7 +105,7 @@ def updated(
     past = replace(experiment, table=experiment.table[~is_wanted])
     past = replace(past, times=experiment.times[~is_wanted])
     check_tables(unknowns.spec, [past], is_fit=True, is_split=False)
-    misfit = replace(build_misfit(unknowns.spec, [past]), unknowns=unknowns)
+    misfit = Misfit.of(unknowns, [past])
     return RunToPredict(_update(fitted, misfit, noise), forecast, 0)
 
 
@@ -246,6 +246,5 @@ def _sample_noise(
             )
         modelled = (measured.values + residuals)[own]
         sd[own] = noise[name].sd(modelled, run.stated_sd(name)[measured.row[own]])
-        # Autocorrelated errors repeat one another, so (1 + ρ) / (1 - ρ) samples count as one.
-        worth[own & ~is_start] = max((1 - rho[name]) / (1 + rho[name]), 1 / own.sum())
+        worth[own & ~is_start] = 1 / min(variance_inflation(rho[name]), own.sum())
     return sd, worth
