@@ -66,6 +66,12 @@ def test_rows_without_data_go_to_the_notes(read, text, notes):
         (NAMES + DATA + "% RSD,65.4,5.0\n", 7),
         (NAMES + SAMPLES + "% RSD,65.4,5.02\n", 7),
         (NAMES + SAMPLES + "Gesamt,25.25,1575\n", 7),
+        (NAMES + SAMPLES + "Overall,5.05,315\n", 7),
+        (NAMES + SAMPLES + "Max,9.25,340\nMin,1.25,300\nMedian,4.5,310\n", 7),
+        (NAMES + SAMPLES + "Min,1.25,300\nMaximum,9.25,340\n", 7),
+        (NAMES + SAMPLES + "Median,4.5,310\n", 7),
+        (NAMES + SAMPLES.replace("S3", "Mean,2.83,305\nS3") + "Mean,8.38,330\n", 5),
+        (NAMES + SAMPLES.replace("S2", "Total A,4,610\nSD,1.06,7.07\nS2"), 4),
         (NAMES + DATA + ",25.25,1575\n", 7),
         (NAMES + DATA + "\nGain,5\nScans,3\n", 8),
         (NAMES + "Gain,5\nScans,3\n" + DATA, 2),
@@ -104,6 +110,12 @@ def test_a_misfit_among_the_data_is_kept_and_announced(read):
         ("element,n\nC,1\nH,4\n", 2),
         ("id,m\na,1\nb,2\nc,3\n", 3),
         ("id,m\na,5.1\nb,5.3\nc,5.2\nd,5.2\n", 4),
+        ("name,age,score\nAnna,31,4\nBen,25,5\nMax,31,5\n", 3),
+        ("name,rpm\nAnna,1000\nBen,3000\nMax,3000\nMin,2000\n", 4),
+        ("name,T,y\nAnna,300,1.2\nBen,300,2.7\nMax,300,1.9\n", 3),
+        ("level,T\nmin,301\nmax,352\nmid,327\nmin,301\nmax,352\n", 5),
+        ("id,c\nS1,2.1\nS2,3.51\nStd 1,1\n" + "S3,4\nS4,2.2\nS5,7\n" * 2, 9),
+        ("trait,rating\ntaste,4\nsmell,5\nlook,4\noverall,4\n", 4),
         ("id,m\nblank,0.1\n7,2.5\nQC,1\n", 3),
         (NAMES + "NA,1,2\n" + DATA, 6),
         ("c,t\n,0\n5,1\n2,2\n7,3\n1,4\n,5\n", 6),
@@ -113,6 +125,15 @@ def test_a_misfit_among_the_data_is_kept_and_announced(read):
 )
 def test_data_are_not_mistaken_for_misfits(read, text, length):
     assert len(read(text)) == length
+
+
+@pytest.mark.parametrize("decimals", [-1, 0, 1, 2])
+def test_a_sample_called_max_is_data_wherever_it_stands(read, decimals):
+    rng = np.random.default_rng(0)
+    for n_columns in [1, 1, 2, 3] * 3:
+        names = rng.permutation(["Anna", "Ben", "Max", "Cleo", "Dan"])
+        table = pd.DataFrame(rng.normal(50, 10, (5, n_columns)).round(decimals), names)
+        assert len(read(table.add_prefix("y").to_csv(index_label="name"))) == 5
 
 
 @pytest.mark.parametrize("sep", [";", "\t"])

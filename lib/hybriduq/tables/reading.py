@@ -11,7 +11,7 @@ import pandas as pd
 
 from hybriduq.tables.cells import read_cells
 from hybriduq.tables.structure import Structure, find_structure, listed
-from hybriduq.tables.summaries import check_closing_rows
+from hybriduq.tables.summaries import check_summaries
 from hybriduq.tables.values import convert, unescape
 
 #: Notes beyond this many are only counted, since pandas copies them in most operations.
@@ -85,7 +85,7 @@ def read_table(
         cells, units, repeated = _name_columns(table)
         frame = pd.DataFrame(convert(cells, numbers, grid.sep, decimal, dayfirst))
         if last_row is None:
-            check_closing_rows(frame, table.rows)
+            check_summaries(frame, table.rows)
         if sep is None and grid.sep == "," and not table.names and len(cells) == 2:
             _check_one_column(*cells.values())
     except ValueError as error:
