@@ -1,7 +1,7 @@
 """The arguments of `HybridODE`, checked once and put into one form."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -66,6 +66,8 @@ class Specification:
         What the learned terms use up. A fit reads that from ``rhs``.
     laws
         The formulas that have taken the place of some of the network's terms.
+    needs_double
+        The functions that have turned out to need `DoubleProducts`. A first call finds that out.
     """
 
     rhs: UserFunction
@@ -91,6 +93,7 @@ class Specification:
     overdraft: bool = False
     supplies: tuple[Supply, ...] = ()
     laws: tuple[Law, ...] = ()
+    needs_double: set[str] = field(default_factory=set, compare=False)
 
     @cached_property
     def states(self) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ tensors by name. This module translates between the two.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -162,11 +163,13 @@ def refuse_mixing(role: str, spec: Specification, inputs: Mapping[str, float]) -
 def _call(role: str, spec: Specification, t: Any, y: Any, p: Values) -> Mapping[str, Any]:
     """Call one of the user's functions, if need be with its matrices in double precision."""
     p = with_laws(spec, t, y, p)
-    try:
-        return _call_as_written(role, spec, t, y, p)
-    except TypeError:
-        with DoubleProducts():  # this slows every operation, so it is not the rule
+    if role not in spec.needs_double:
+        with suppress(TypeError):  # any other cause raises it again below
             return _call_as_written(role, spec, t, y, p)
+    with DoubleProducts():  # this slows every operation, so it is not the rule
+        returned = _call_as_written(role, spec, t, y, p)
+    spec.needs_double.add(role)
+    return returned
 
 
 def _call_as_written(
