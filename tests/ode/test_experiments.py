@@ -165,7 +165,7 @@ def test_a_missing_first_sample_is_estimated_in_a_fit_and_named_in_a_prediction(
     assert fitted.initial_[1]["A"] == pytest.approx(3, abs=0.08)
     assert fitted.predict(gap, initial="measured")["A"][9] == fitted.initial_[1]["A"]
     with pytest.raises(ValueError, match="'B2' has no sample of 'A'"):
-        model.predict(gap, initial="measured")
+        model.predict(gap.assign(A=2 * gap["A"]), initial="measured")
 
 
 def test_a_state_that_is_only_given_at_the_start_is_known():
@@ -203,8 +203,47 @@ def test_a_symbol_in_another_case_is_another_quantity():
     table = pd.DataFrame({"t": TIMES, "A": np.exp(-0.3 * TIMES), "b": 1.013})
     with pytest.warns(UserWarning, match="'b' is not taken for 'B'"):
         assert build().fit(table).parameters_["k"] == pytest.approx(0.3, rel=1e-5)
+    for pressure in 1 + TIMES / 4, np.random.default_rng(0).normal(1.013, 0.005, 9):
+        with pytest.warns(UserWarning, match="'b' is not taken for 'B'"):
+            assert list(build().fit(table.assign(b=pressure)).rmse_) == ["A"]
     lower_case = table.assign(b=1 - table["A"]).rename(columns=str.lower)
     assert list(build().fit(lower_case).rmse_) == ["A", "B"]
+
+
+def test_a_symbol_in_another_case_that_fits_its_state_is_never_dropped():
+    table = pd.DataFrame({"t": TIMES, "A": np.exp(-0.3 * TIMES), "b": 1 - np.exp(-0.3 * TIMES)})
+    for options in {}, {"initial": "measured"}:
+        with pytest.raises(ValueError, match=r"'b' may be 'B' or another quantity.*Rename"):
+            build().fit(table, **options)
+    assert len(build().predict(table)) == len(table)  # a prediction does not read it
+    fitted = build().fit(table.assign(b=table["b"] + 2), initial={"B": 2})
+    assert list(fitted.rmse_) == ["A", "B"]
+
+
+def filled(feed, **options):
+    model = hq.HybridODE(lambda t, y, p: {"V": p["F"]}, {"V": 1}, inputs=["F"], **options)
+    return model.predict(pd.DataFrame(feed.items(), columns=["t", "F"]))["V"].iloc[-1]
+
+
+@pytest.mark.parametrize("options", [{}, {"interpolate": ["F"]}])
+@pytest.mark.parametrize("last", [0.2, 0.5])
+def test_an_input_that_begins_late_is_not_filled_backwards(options, last):
+    with pytest.raises(ValueError, match=r"'F' is blank until t = 6.*in row 0"):
+        filled({0: np.nan, 3: np.nan, 6: 0.5, 8: last}, **options)
+
+
+@pytest.mark.parametrize(
+    ("feed", "options", "volume"),
+    [
+        ({0: np.nan, 6: 0.5, 8: np.nan}, {}, 5),  # a condition
+        ({0: np.nan, 2: 0, 6: 0.5, 8: 0}, {}, 2),  # off in either case
+        ({0: np.nan, 0.01: 0.5, 6: 1, 8: 1}, {}, 6),  # a log that begins a moment later
+        ({2: 0.5, 6: 1, 8: 1}, {}, 6),  # no blank
+        ({0: np.nan, 2: 0.5, 4: 0.5, 8: 1}, {"interpolate": ["F"]}, 6),  # one reading is missing
+    ],
+)
+def test_an_input_whose_start_is_in_no_doubt_holds_from_t0(feed, options, volume):
+    assert filled(feed, **options) == pytest.approx(volume)
 
 
 def test_names_and_measured_starts_survive_saving(model, tmp_path):
@@ -223,10 +262,16 @@ def test_names_and_measured_starts_survive_saving(model, tmp_path):
     "matrix", [torch.tensor([[-1.0], [2]]), torch.tensor([[-1], [2]]), np.float32([[-1], [2]])]
 )
 def test_a_stoichiometric_matrix_may_have_any_type(matrix):
+    calls = []
+
     def rhs(t, y, p):
-        return dict(zip("AB", matrix @ torch.stack([p["k"] * y["A"]]), strict=True))
+        calls.append("begun")
+        rates = matrix @ torch.stack([p["k"] * y["A"]])
+        calls.append("done")
+        return dict(zip("AB", rates, strict=True))
 
     model = hq.HybridODE(rhs, {"A": 1, "B": 0}, {"k": 1}, estimate=["k"])
     model.fit(pd.DataFrame({"t": TIMES, "B": 2 - 2 * np.exp(-0.3 * TIMES)}))
     assert model.parameters_["k"] == pytest.approx(0.3, rel=1e-5)
     assert model.response([2.0])(k=[0.5, 1])["A"][:, 0] == pytest.approx(np.exp([-1, -2]), rel=1e-5)
+    assert calls.count("begun") <= calls.count("done") + 1  # it failed only the first time

@@ -82,6 +82,13 @@ def test_a_misplaced_decimal_point_widens_the_band_and_does_not_drag_it_away(tan
     assert before.V_lower < wrong.V < before.V_upper
 
 
+def test_a_lone_sample_of_an_uncommon_run_is_followed(tanks):
+    model, *_ = tanks
+    rate = model.parameters_["q"] + 3 * model.spread_["q"]
+    after = model.predict([10.0], given={"t": [8.0], "V": [8 * rate]}, level=0.95).iloc[0]
+    assert 9.5 * rate < after.V_lower < 10 * rate < after.V_upper < 10.5 * rate
+
+
 def test_an_update_keeps_a_parameter_within_its_bounds(tanks):
     _, tables, _ = tanks
     options = {"estimate": ["q"], "varies": ["q"], "bounds": {"q": (1, 2.5)}}
@@ -143,6 +150,61 @@ def test_a_flat_valley_hides_neither_the_spread_nor_a_new_runs_rate():
     samples = pd.DataFrame({"t": TIMES[:3], "V": 2.7 * TIMES[:3]})
     after = model.predict([10.0], given=samples, level=0.95).iloc[0]
     assert 26.7 < after.V_lower < 27 < after.V_upper < 27.3
+
+
+def pumped(t, y, p):
+    return {"V": p["q"] * p["F"] + 0 * y["V"]}
+
+
+SCHEDULE = pd.DataFrame({"t": np.arange(7.0), "F": [0, 1, 1, 1, 0, 2, 2.0]})
+PUMPED = np.array([0, 0, 1, 2, 3, 3, 5.0])  # its integral
+
+
+@pytest.fixture(scope="module")
+def pumps():
+    tables = [SCHEDULE.assign(V=q * PUMPED) for q in (1.8, 1.9, 2.0, 2.1, 2.2)]
+    options = {"estimate": ["q"], "varies": ["q"], "inputs": ["F"]}
+    return hq.HybridODE(pumped, {"V": 0.0}, {"q": 1.0}, **options).fit(tables, sigma=0.001)
+
+
+RUNNING = SCHEDULE.assign(V=2.3 * PUMPED)
+
+
+@pytest.mark.parametrize(
+    ("plan", "samples"),
+    [
+        (SCHEDULE, RUNNING[:5]),
+        (SCHEDULE[5:], RUNNING[:5]),  # only the samples have the past
+        (SCHEDULE, RUNNING[3:4][["t", "V"]]),  # only the plan has it
+        (SCHEDULE, RUNNING[:4:3]),  # the samples note the feed, but not when it changed
+        (SCHEDULE.assign(F=[5, 5, 5, 5, 0, 2, 2]), RUNNING[:5]),  # the plan was not kept
+        (pd.DataFrame({"t": [0, 0.5, 2.5, 5, 6], "F": [3, 3, 0, 2, 2]}), RUNNING[:5]),
+    ],
+)
+def test_the_inputs_of_the_past_may_stand_in_either_table(pumps, plan, samples):
+    assert pumps.predict(plan, given=samples).V.iloc[-1] == pytest.approx(2.3 * 5, rel=1e-3)
+    assert pumps.response(plan, given=samples)()["V"][0, -1] == pytest.approx(2.3 * 5, rel=1e-3)
+
+
+def test_the_plan_takes_over_at_the_last_sample(pumps):
+    for times in [0, 6], [4, 6]:
+        found = pumps.predict(pd.DataFrame({"t": times, "F": 10.0}), given=RUNNING[:5])
+        assert found.V.iloc[-1] == pytest.approx(2.3 * (3 + 20), rel=1e-3)
+    with pytest.raises(ValueError, match="'F' is blank until t = 4"):
+        pumps.predict(SCHEDULE[4:], given=RUNNING[:4][["t", "V"]])
+
+
+@pytest.mark.parametrize("factor", [0.1, 10])
+def test_a_lone_wild_sample_is_not_believed_and_not_ruled_out(pumps, factor):
+    sample = RUNNING[4:5].assign(V=2.0 * 3 * factor)
+    before, after = (pumps.predict(SCHEDULE, given=g, level=0.95).iloc[-1] for g in (None, sample))
+    assert after["V"] == pytest.approx(before["V"])
+    assert after.V_lower < before.V_lower < before.V_upper < after.V_upper
+    assert after.V_lower < 2.0 * 5 * factor < after.V_upper
+
+    confirmed = RUNNING[2:5].assign(V=2.0 * factor * PUMPED[2:5])
+    after = pumps.predict(SCHEDULE, given=confirmed, level=0.95).iloc[-1]
+    np.testing.assert_allclose(after[["V_lower", "V_upper"]], 2.0 * 5 * factor, atol=0.01)
 
 
 def consecutive(t, y, p):

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hybriduq.hybrid.ode.data.experiments import check_tables, read_experiments
 from hybriduq.hybrid.ode.data.measurements import sd_columns
+from hybriduq.hybrid.ode.data.reader import checked_tables, read_experiments
 from hybriduq.hybrid.ode.data.stacked import SplitData, as_in_fit, split_data
 from hybriduq.hybrid.ode.data.starts import estimating_starts, start_for_prediction, starts_for_fit
 from hybriduq.hybrid.ode.definition.arguments import UserFunction, specify
@@ -244,7 +244,8 @@ class HybridODE(FitResults):
         experiments = read_experiments(
             self.structure, split, time, initial, events, sd_columns=sd_columns(sigma)
         )
-        check_tables(self.structure, experiments, is_fit=True, is_split=experiment is False)
+        is_split = experiment is False
+        experiments = checked_tables(self.structure, experiments, is_fit=True, is_split=is_split)
         experiments = starts_for_fit(self.structure, experiments)
         spec = estimating_starts(self.structure, experiments)
         if not (spec.estimate or spec.has_network):
@@ -287,7 +288,7 @@ class HybridODE(FitResults):
         experiment: Hashable | None = None,
         initial: Any = None,
         events: Any = None,
-        t0: float | str | None = None,
+        t0: Any = None,
         given: Any = None,
         level: float | None = None,
         noise: bool = False,
@@ -298,18 +299,20 @@ class HybridODE(FitResults):
         ----------
         data
             A table of times and inputs, several as in `fit`, or an array of times. Measured columns
-            are ignored, except for the first samples of ``initial="measured"``.
+            give the first samples of ``initial="measured"``. By them, by its name or by its dates,
+            a table is also recognised as a fitted run, or as a part of one.
         time
             The name of the time column; by default that of the fit.
         experiment
             As in `fit`; by default the fit's column, if the table has it.
         initial
-            As in `fit`. Other initial values are the model's. An estimated one is that of the
-            matching experiment of the fit, or else the mean over the experiments.
+            As in `fit`. Other initial values are those of the fitted run. For a new run they are
+            the model's, and an estimated one is the mean over the experiments.
         events
-            As in `fit`.
+            As in `fit`; by default those of the fitted run. ``{}`` stands for none.
         t0
-            The time at which the initial values hold, or ``"first"``; by default the model's.
+            The time or date at which the initial values hold, or ``"first"``; by default that of
+            the fitted run, or else the model's.
         given
             The samples so far of a running experiment, as a table like those of `fit`, or one for
             each table. They update its forecast, and leave the model as it is.
@@ -418,7 +421,7 @@ class HybridODE(FitResults):
         experiment: Any = None,
         initial: Any = None,
         events: Any = None,
-        t0: float | str | None = None,
+        t0: Any = None,
         given: Any = None,
     ) -> tuple[SplitData, list[RunToPredict]]:
         """Read the experiments of a prediction, and find the model that applies to each."""
@@ -433,9 +436,11 @@ class HybridODE(FitResults):
 
         split = split_data(data, experiment)
         whole = split if given is None else beside_samples(spec, split, given, time)
-        runs = read_experiments(spec, whole, time, initial, events, t0=t0, sd_columns=columns)
+        runs = read_experiments(
+            spec, whole, time, initial, events, t0=t0, sd_columns=columns, fitted=known
+        )
         if given is not None:
             return split, [updated(self._fitted, run, noise) for run in runs]
-        check_tables(spec, runs, is_fit=False, is_split=experiment is False)
-        starts = [start_for_prediction(spec, run, known, noise) for run in runs]
-        return split, [RunToPredict(self._fitted, *start) for start in starts]
+        runs = checked_tables(spec, runs, is_fit=False, is_split=experiment is False)
+        runs = [start_for_prediction(spec, run, noise) for run in runs]
+        return split, [RunToPredict(self._fitted, run, run.index_in_fit) for run in runs]

@@ -1,12 +1,15 @@
 """Where the functions of a `HybridODE` are probed, and how those of a pickle are checked."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from hybriduq.hybrid.ode._solve import SimulationError
+from hybriduq.hybrid.ode.equations import HybridEquations
 from hybriduq.hybrid.ode.model import HybridODE
+from hybriduq.hybrid.ode.simulation.prediction import RunToPredict
 from hybriduq.hybrid.saving.archive import LoadError
 from hybriduq.hybrid.saving.ode_records import experiment_record
 from hybriduq.hybrid.saving.probes import Probe, evenly_chosen
@@ -75,14 +78,14 @@ def _points_along_data(model: HybridODE) -> tuple[np.ndarray, dict[str, np.ndarr
 
 def _trajectories(model: HybridODE, n_even: int) -> list[pd.DataFrame]:
     """Simulate each fitted experiment at its own rows, and then at ``n_even`` even times."""
-    paths = []
+    runs = []
     for index, experiment in enumerate(model._experiments):
-        record = experiment_record(model, experiment)
-        even = {experiment.time: np.linspace(experiment.t0, experiment.times.max(), n_even)}
-        table = pd.concat([pd.DataFrame(record["table"]), pd.DataFrame(even)], ignore_index=True)
-        start: dict[str, Any] = {"initial": model.initial_[index], "t0": experiment.t0}
-        paths.append(model.learned(table, experiment=False, events=record["events"], **start))
-    return paths
+        even = np.linspace(experiment.t0, experiment.times.max(), n_even)
+        times = np.append(experiment.times, even)
+        rows = pd.DataFrame(index=range(len(times)))
+        finer = replace(experiment, table=rows, times=times, initial=model.initial_[index])
+        runs.append(RunToPredict(model._fitted, finer, index))
+    return model._tabulate(HybridEquations.explained, runs, level=None)
 
 
 def check_misfit(model: HybridODE) -> None:

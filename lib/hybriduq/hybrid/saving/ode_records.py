@@ -5,9 +5,11 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from hybriduq.hybrid.network import Network
-from hybriduq.hybrid.ode.data.experiments import Experiment, names_of, read_experiments
+from hybriduq.hybrid.ode.data.experiments import Experiment, names_of
+from hybriduq.hybrid.ode.data.reader import read_experiments
 from hybriduq.hybrid.ode.data.stacked import SplitData
 from hybriduq.hybrid.ode.data.starts import estimating_starts
 from hybriduq.hybrid.ode.definition.arguments import Supply
@@ -123,6 +125,7 @@ def experiment_record(model: HybridODE, experiment: Experiment) -> dict[str, Any
         "initial": experiment.initial,
         "events": events if len(experiment.event_times) else None,
         "t0": experiment.t0,
+        "origin": None if experiment.origin is None else experiment.origin.isoformat(),
         "name": _plain_name(experiment.name),
         "sampled_states": experiment.sampled,
         "sd_columns": experiment.sd_columns,
@@ -147,7 +150,9 @@ def _build_experiment(model: HybridODE, fit: dict[str, Any], record: dict[str, A
         t0=record.get("t0"),
         sd_columns=record.get("sd_columns"),
     )
-    return replace(experiment, sampled=record.get("sampled_states", ()))
+    if origin := record.get("origin"):  # in ISO 8601, where a duration begins with P
+        origin = pd.Timedelta(origin) if origin.startswith("P") else pd.Timestamp(origin)
+    return replace(experiment, sampled=record.get("sampled_states", ()), origin=origin)
 
 
 def _member_record(fitted: FittedModel) -> dict[str, Any]:

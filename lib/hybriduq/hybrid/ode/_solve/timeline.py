@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hybriduq.hybrid.ode.data import schedules
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.definition.arguments import Specification
 from hybriduq.hybrid.ode.definition.user_functions import Values, array_library
@@ -193,7 +194,10 @@ def _lay_out_one(
     due = due[experiment.event_times[due] < times.max()]
     event_times = experiment.event_times[due]
     pull_times, targets = _pull_targets(spec, experiment) if pull else (np.empty(0), np.nan)
-    knots = np.unique(np.concatenate([[experiment.t0], times, event_times]))
+    # An input may change between the rows, if another table gave it.
+    changes = [schedules.changes(experiment.inputs[name]) for name in spec.inputs]
+    knots = np.concatenate([[experiment.t0], times, event_times, *changes])
+    knots = np.unique(knots.clip(experiment.t0, times.max()))
 
     starts_by_kind = [knots[:1], pull_times, event_times, knots[:-1]]
     kind = np.repeat([START, PULL, EVENT, STRETCH], [*map(len, starts_by_kind)])
@@ -257,15 +261,9 @@ def _pull_targets(spec: Specification, experiment: Experiment) -> tuple[np.ndarr
 def _sample_inputs(
     spec: Specification, experiment: Experiment, times: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the inputs and their slopes just after ``times``. Both ends of a record are held."""
+    """Return the inputs and their slopes just after ``times``, each ``(n_times, n_inputs)``."""
     inputs, slopes = np.zeros((2, len(times), len(spec.inputs)))
     for i, name in enumerate(spec.inputs):
-        knots, values = experiment.inputs[name]
-        following = np.searchsorted(knots, times, side="right")
-        left = np.maximum(following - 1, 0)
-        right = np.minimum(following, len(knots) - 1)
-        if name in spec.interpolate:
-            gap = np.where(right > left, knots[right] - knots[left], 1.0)
-            slopes[:, i] = (values[right] - values[left]) / gap
-        inputs[:, i] = values[left] + slopes[:, i] * (times - knots[left])
+        schedule = experiment.inputs[name]
+        inputs[:, i], slopes[:, i] = schedules.follow(schedule, times, name in spec.interpolate)
     return inputs, slopes

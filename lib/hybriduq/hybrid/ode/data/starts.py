@@ -62,29 +62,12 @@ def first_guesses(spec: Specification, experiment: Experiment) -> list[float]:
 
 
 def start_for_prediction(
-    spec: Specification,
-    experiment: Experiment,
-    fitted: Sequence[Experiment],
-    noise: Mapping[str, ColumnNoise],
-) -> tuple[Experiment, int | None]:
-    """Return the experiment with its first samples as initial values, and its index in the fit.
-
-    Parameters
-    ----------
-    spec
-        The fitted model.
-    experiment
-        What is to be predicted.
-    fitted
-        The experiments of the fit. The index is None if it is none of them.
-    noise
-        The noise of each output that was measured in the fit.
-    """
-    matches = (i for i, other in enumerate(fitted) if other.is_like(experiment, list(noise)))
-    index = next(matches, None)
+    spec: Specification, experiment: Experiment, noise: Mapping[str, ColumnNoise]
+) -> Experiment:
+    """Return the experiment with its first samples as initial values. ``noise`` is the fit's."""
     initial, initial_sd = dict(experiment.initial), {}
     for name in experiment.sampled:
-        if index is not None and name in spec.estimate:
+        if experiment.index_in_fit is not None and name in spec.estimate:
             continue  # the fit knows this value better than one sample does
         if name in noise or len(_sample_times(experiment, name)):
             initial[name] = _first_sample(spec, experiment, name)
@@ -92,7 +75,7 @@ def start_for_prediction(
             is_first = (experiment.times == experiment.t0) & ~np.isnan(experiment.column(name))
             sds = noise[name].sd(initial[name], experiment.stated_sd(name)[is_first])
             initial_sd[name] = float(np.linalg.norm(sds) / len(sds))  # that of their mean
-    return replace(experiment, initial=initial, initial_sd=initial_sd), index
+    return replace(experiment, initial=initial, initial_sd=initial_sd)
 
 
 def _sample_times(experiment: Experiment, name: str) -> np.ndarray:

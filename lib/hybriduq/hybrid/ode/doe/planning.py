@@ -16,7 +16,8 @@ from scipy import optimize, special, stats
 
 from hybriduq.covariance import variance_inflation
 from hybriduq.hybrid.ode import _solve
-from hybriduq.hybrid.ode.data.experiments import Experiment, check_tables, read_experiments
+from hybriduq.hybrid.ode.data.experiments import Experiment
+from hybriduq.hybrid.ode.data.reader import checked_tables, read_experiments
 from hybriduq.hybrid.ode.data.stacked import split_data
 from hybriduq.hybrid.ode.definition.arguments import checked_names, checked_numbers
 from hybriduq.hybrid.ode.definition.user_functions import output_names
@@ -182,7 +183,7 @@ def _read_base(
     table = table.dropna(how="all").assign(**{n: values[n] for n in spec.inputs if n in values})
     initial = {name: values[name] for name in spec.states if name in values}
     (base,) = read_experiments(spec, split_data(table, False), time, initial, events)
-    check_tables(spec, [base], is_fit=False, is_split=False)
+    checked_tables(spec, [base], is_fit=False, is_split=False)
     if base.times.max() == base.t0:
         raise ValueError(f"The experiment needs a sample after its start, {time} = {base.t0:g}.")
     starts, _ = fitted.initial_values(base, None)

@@ -2,5 +2,5 @@
 
 `prediction` solves an experiment and gives its bands, and `inside` says which rows lie near the
 data. `response` is the model as a function of uncertain inputs, with its `draws` and their
-`totals`. `running` updates the model by a batch's samples so far.
+`totals`. `running` reads a batch's samples so far, and `update` applies Bayes' rule to them.
 """
