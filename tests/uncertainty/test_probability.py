@@ -100,6 +100,60 @@ def test_discrete_inputs_alone_are_counted():
     assert (found.error, found.likeliest_failure) == (0, {"member": 0, "leaks": 6})
 
 
+DRAWS = np.random.default_rng(0).standard_normal(100_000)
+POSTERIOR = {"draw": hq.Ensemble(200, is_sample=True)}
+
+
+def test_a_posterior_gets_as_many_draws_as_its_probability_needs():
+    found = estimate(lambda draw: 2.3 - DRAWS[draw.astype(int)], POSTERIOR)
+    assert_close(found, NORMAL.sf(2.3), runs=100_002)
+    assert found.error > 0.05
+    assert DRAWS[int(found.likeliest_failure["draw"])] > 2.3
+
+
+@pytest.mark.parametrize("limit", [3.2, 9])
+def test_draws_that_hardly_fail_give_a_confidence_limit(limit):
+    found = estimate(lambda draw: limit - DRAWS[draw.astype(int)], POSTERIOR, max_runs=3_000)
+    assert (found.bounds[0], found.error, found.n_runs) == (0, np.inf, 3_000)
+    assert max(NORMAL.sf(limit), 2.9 / 3_000) < found.probability < 0.01
+
+
+def test_draws_beside_a_random_input_stand_for_the_whole_posterior():
+    # The first 200 draws end at 2.0, and alone would give a third too little.
+    found = estimate(
+        lambda a, draw: 3.5 - a - 0.7 * DRAWS[draw.astype(int)], POSTERIOR | {"a": NORMAL}
+    )
+    assert_close(found, NORMAL.sf(3.5 / np.hypot(1, 0.7)), runs=50_000)
+
+
+def test_a_narrow_peak_inside_an_interval_is_found():
+    def margin(a, w):
+        return 4.5 - a - 0.5 * w - 2 * np.exp(-(((w - 0.3) / 0.03) ** 2))
+
+    found = estimate(margin, {"a": NORMAL, "w": (0, 1)}, rng=1, max_runs=600, rtol=0.3)
+    assert found.worst_case["w"] == pytest.approx(0.3, abs=0.04)
+    assert found.probability > 3 * NORMAL.sf(4)
+
+
+def test_an_isolated_failure_region_is_within_unseen_or_else_counted():
+    def margin(a, b):
+        return 4.5 - a - 20 * (np.abs(b - 1.2) < 0.025)
+
+    island = NORMAL.cdf(1.225) - NORMAL.cdf(1.175)
+    hasty = estimate(lambda a, b: 4.5 - a, PAIR)
+    assert island < hasty.unseen <= 0.05
+    assert f"{hasty.unseen:.2g}" in repr(hasty)
+    found = estimate(margin, PAIR, unseen=0.001, rtol=0.3, max_runs=12_000)
+    assert found.probability == pytest.approx(island, rel=2 * found.error)
+    assert found.unseen <= 0.001
+
+
+def test_the_checks_of_a_noisy_model_keep_within_max_runs():
+    rng = np.random.default_rng(0)
+    found = estimate(lambda a, b: 3 - a - b + rng.normal(0, 0.3, len(a)), PAIR, max_runs=100)
+    assert found.n_runs <= 100
+
+
 def test_a_choice_beside_a_continuous_input():
     inputs = {"a": NORMAL, "metal": hq.Choice(["Pd", "Ni", "Pt"], weights=[0.6, 0.01, 0.39])}
     found = estimate(lambda a, metal: np.where(metal == "Ni", 2.5, 4.5) - a, inputs)
@@ -178,6 +232,7 @@ def test_a_run_without_a_result_raises_or_counts_as_a_failure():
         ({"specification": {"y": (None, None)}}, "'y' needs limits"),
         ({"specification": {"z": (0, None)}}, r"output 'z'.*\['y'\]"),
         ({"rtol": 10}, "rtol is a relative error"),
+        ({"unseen": 0}, "unseen must be a probability"),
         ({"max_runs": 10}, "50 or more"),
         ({"inputs": {"a": 1, "b": 2}}, "1 to 100 uncertain inputs"),
     ],

@@ -15,12 +15,14 @@ from typing import Any, Literal
 import numpy as np
 
 from hybriduq.threads import single_threaded
-from hybriduq.uncertainty._rare.rounds import FailureSearch, Finding
+from hybriduq.uncertainty._rare.counting import count_combinations, count_draws
+from hybriduq.uncertainty._rare.finding import Finding, has_draws
+from hybriduq.uncertainty._rare.rounds import FailureSearch
 from hybriduq.uncertainty.analysis import seed_of
-from hybriduq.uncertainty.census import combinations, scores_and_probabilities
+from hybriduq.uncertainty.census import combinations
 from hybriduq.uncertainty.method import Proposal, Proposing, Runs, answered
 from hybriduq.uncertainty.runs.runner import Runner, usual_check_runs
-from hybriduq.uncertainty.space import Array, Space
+from hybriduq.uncertainty.space import MAX_MEMBERS, Array, Space
 from hybriduq.uncertainty.specification import Limit, Limits, read_specification
 
 #: The runs after which work ends when ``max_runs`` is not given: for a vectorised model, which is
@@ -32,8 +34,9 @@ FEWEST_RUNS = 50
 LEAST_RTOL = 0.002
 #: The most uncertain inputs. The surrogate takes too few runs to learn the effects of more.
 MOST_INPUTS = 100
-#: Up to this many combinations of discrete inputs are all run.
-MOST_COUNTED = 2_000
+#: Up to this many combinations of discrete inputs are all run, and up to the second number for each
+#: draw of a sample.
+MOST_COUNTED, MOST_PER_DRAW = 2_000, 4
 #: The surrogate follows about this many margins. Longer curves are cut into as many pieces.
 MOST_MARGINS = 32
 
@@ -51,6 +54,9 @@ class FailureProbability:
         for an estimate. The upper bound is then a 95% confidence limit, and the lower one is zero.
     converged
         Whether ``error <= rtol``.
+    unseen
+        The probability of the largest isolated failure region that every run could have missed, at
+        95% confidence. A region is isolated if the outputs around it give no sign of it.
     n_runs
         The model runs, checks included.
     n_skipped
@@ -65,6 +71,7 @@ class FailureProbability:
     bounds: tuple[float, float]
     error: float
     converged: bool
+    unseen: float
     n_runs: int
     n_skipped: int
     likeliest_failure: dict[str, Any] | None
@@ -93,6 +100,11 @@ class FailureProbability:
                 for name, x in self.likeliest_failure.items()
             )
             text += f"\nLikeliest failure: {inputs}"
+        if self.unseen > self.error * upper:
+            text += (
+                "\nA failure region of which the outputs give no sign may be unseen, if its"
+                f" probability is below {self.unseen:.2g}."
+            )
         return text
 
 
@@ -102,6 +114,7 @@ def failure_probability(
     specification: Mapping[str, Limits],
     *,
     rtol: float = 0.1,
+    unseen: float = 0.05,
     max_runs: int | None = None,
     rng: int | np.random.Generator | None = 0,
     vectorized: bool = True,
@@ -110,8 +123,9 @@ def failure_probability(
 ) -> FailureProbability:
     """Estimate the probability that a model misses its specification, down to about 1e-8.
 
-    A failure mode is missed if no run lands in it and the outputs give no sign of it. The search
-    spreads its runs widely, so it finds modes that persist as the inputs get more extreme.
+    The search follows the outputs towards their limits, and spreads runs widely. So it finds the
+    failure modes that persist as the inputs get more extreme. An isolated region, such as a narrow
+    resonance, is found only if a run happens to land in it: see ``unseen``.
 
     Parameters
     ----------
@@ -119,12 +133,15 @@ def failure_probability(
         As in `analyze`. It returns a dict of outputs, and is run far into the inputs' tails.
     inputs
         As in `analyze`. The probability is averaged over the members of an `Ensemble`, and bounded
-        over p-boxes and intervals.
+        over p-boxes and intervals. Of a posterior's draws, as many are taken as ``rtol`` needs.
     specification
         ``(lower, upper)`` limits by output, with None for no limit. A run fails if it is beyond
         any of them, at any element of an output that is a curve.
     rtol
         Runs are added until ``error <= rtol``.
+    unseen
+        The least probability of an isolated failure region that must be found. That takes
+        3 / ``unseen`` runs at random inputs, and at most a quarter of ``max_runs``.
     max_runs
         The most model runs, checks included. By default 200,000, or 5,000 with
         ``vectorized=False``. If no run fails, all of them are spent on a confidence limit.
@@ -150,11 +167,13 @@ def failure_probability(
     """
     limits = read_specification(specification)
     space = Space(inputs)
-    _check_options(space, rtol, max_runs)
+    _check_options(space, rtol, unseen, max_runs)
     default_runs = QUICK_MODEL_RUNS if vectorized else SLOW_MODEL_RUNS
     budget = int(max_runs or default_runs) - usual_check_runs(vectorized)
     generator = np.random.default_rng(seed_of(rng))
 
+    # The checks of a noisy model repeat runs, and must leave half of them to the estimate.
+    running["max_runs"] = budget // 2
     with Runner(model, space, vectorized=vectorized, failed=failed, **running) as runner:
 
         def margins_of(y: Array) -> Array:
@@ -165,22 +184,26 @@ def failure_probability(
             return runner.answer(proposal)
 
         with single_threaded():
-            finding = answered(_method(space, margins_of, rtol, budget, generator), answer)
+            finding = answered(_method(space, margins_of, rtol, unseen, budget, generator), answer)
 
     likeliest = finding.likeliest
     result = FailureProbability(
         bounds=(float(finding.lower), float(finding.upper)),
         error=float(finding.error),
         converged=bool(finding.error <= rtol),
+        unseen=float(finding.unseen),
         n_runs=runner.n_runs,
         n_skipped=len(runner.failures),
         likeliest_failure=(None if likeliest is None else space.one_run(likeliest)),
         worst_case=space.case(finding.theta),
     )
     if max_runs is None and rtol < result.error < np.inf:
+        remedy = f"Raise max_runs to reach rtol={rtol:g}."
+        if has_draws(space):
+            remedy = f"Few of the draws fail, and at most {MAX_MEMBERS:,} are taken. Raise rtol."
         warnings.warn(
             f"The default limit ended the work after {result.n_runs:,} runs, at an error of "
-            f"{result.error:.2g}. Raise max_runs to reach rtol={rtol:g}.",
+            f"{result.error:.2g}. {remedy}",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -202,23 +225,23 @@ def _method(
     space: Space,
     margins_of: Callable[[Array], Array],
     rtol: float,
+    unseen: float,
     budget: int,
     rng: np.random.Generator,
 ) -> Proposing[Finding]:
-    """Count the failures exactly if the inputs are discrete and few, or else search for them."""
-    if combinations(space) <= min(budget // 2, MOST_COUNTED):
-        theta = np.zeros(0)
-        z, probabilities = scores_and_probabilities(space)
-        runs = yield Proposal(space.physical(z, theta))
-        if not runs.noisy:
-            failing = probabilities * ~(margins_of(runs.y) >= 0).all(axis=1)
-            likeliest = runs.x[failing.argmax()] if failing.any() else None
-            return Finding(failing.sum(), failing.sum(), 0.0, theta, likeliest)
-        budget -= len(z)
-    return (yield from FailureSearch(space, margins_of, rtol, budget, rng).propose())
+    """Count the failures if the inputs are discrete and few, or else search for them."""
+    if has_draws(space):
+        if combinations(space) <= MOST_PER_DRAW * space.members:
+            return (yield from count_draws(space, margins_of, rtol, budget))
+    elif combinations(space) <= min(budget // 2, MOST_COUNTED):
+        exact, n_runs = yield from count_combinations(space, margins_of)
+        if exact:
+            return exact
+        budget -= n_runs
+    return (yield from FailureSearch(space, margins_of, rtol, unseen, budget, rng).propose())
 
 
-def _check_options(space: Space, rtol: float, max_runs: int | None) -> None:
+def _check_options(space: Space, rtol: float, unseen: float, max_runs: int | None) -> None:
     if not 1 <= space.d <= MOST_INPUTS:
         raise ValueError(
             f"failure_probability takes 1 to {MOST_INPUTS} uncertain inputs; got {space.d}."
@@ -227,6 +250,8 @@ def _check_options(space: Space, rtol: float, max_runs: int | None) -> None:
         raise ValueError(
             f"rtol is a relative error from {LEAST_RTOL} to below 1, such as 0.1; got {rtol!r}."
         )
+    if not (isinstance(unseen, Real) and 0 < unseen <= 1):
+        raise ValueError(f"unseen must be a probability above zero, such as 0.001; got {unseen!r}.")
     if max_runs is not None and not (
         isinstance(max_runs, Real) and max_runs >= FEWEST_RUNS and max_runs % 1 == 0
     ):

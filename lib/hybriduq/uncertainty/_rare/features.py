@@ -19,12 +19,12 @@ GRID = np.linspace(-HIGHEST_SCORE, HIGHEST_SCORE, 641)
 SAME_FEATURE = 0.9995
 
 
-def categories(space: Space) -> dict[int, Array]:
+def categories(space: Space, members: int) -> dict[int, Array]:
     """Return the levels' probabilities of each variable that is an `Ensemble` or a `Choice`."""
     found = {}
     for i, variable in enumerate(space.variables):
         if i == space.ensemble:
-            found[i] = np.full(space.members, 1 / space.members)
+            found[i] = np.full(members, 1 / members)
         elif isinstance(variable.source, Levels) and not variable.source.ordered:
             found[i] = variable.source.weights
     return found
@@ -37,6 +37,8 @@ class Features:
     ----------
     space
         The inputs.
+    members
+        The members of the `Ensemble` that are in use. A sample of draws may have grown.
     level_margins
         For some of the `categories`, the margin of each level with the other inputs held fixed. A
         level's number says nothing about its outputs, so this stands for it. The levels are also
@@ -44,10 +46,18 @@ class Features:
         the rarest lie there.
     """
 
-    def __init__(self, space: Space, level_margins: dict[int, Array]) -> None:
+    def __init__(self, space: Space, members: int, level_margins: dict[int, Array]) -> None:
         self.space = space
-        self._weights = categories(space)
+        self._weights = categories(space, members)
         self._level_margins = self._weights | level_margins
+        #: For each category, its sorted levels, and the z at which each gives way to the next.
+        self._sorted_levels = {}
+        for i, weights in self._weights.items():
+            order = np.lexsort((weights, self._level_margins[i]))
+            self._sorted_levels[i] = (
+                order,
+                special.ndtri(np.cumsum(weights[order])[:-1].clip(max=1)),
+            )
         tables = {
             i: _score_table(space.variables[i]) for i in space.scattered if i not in self._weights
         }
@@ -62,7 +72,7 @@ class Features:
         """Return the model's inputs, as `Space.physical` does but with the levels sorted."""
         x = self.space.physical(z, theta)
         for i in self._weights:
-            x[:, self.space.positions[i]] = self._level_at(i, z[:, i])
+            x[:, self.space.positions[i]] = self.level_at(i, z[:, i])
         return x
 
     def of_runs(self, x: Array) -> Array:
@@ -77,7 +87,7 @@ class Features:
             own = theta[self.space.owner == i]
             if (key := (i, own.tobytes())) not in self._grids:
                 values = (
-                    self._level_at(i, GRID) if i in self._weights else variable.values(GRID, own)
+                    self.level_at(i, GRID) if i in self._weights else variable.values(GRID, own)
                 )
                 self._grids[key] = self._of_variable(i, values)
             rows.append(self._grids[key])
@@ -90,13 +100,15 @@ class Features:
         cell = np.minimum(position.astype(int), len(GRID) - 2)
         flat_index = cell + len(GRID) * np.arange(len(table))
         left, right = table.take(flat_index), table.take(flat_index + 1)
-        return left + (position - cell) * (right - left)
+        features = left + (position - cell) * (right - left)
+        for i in self._weights:  # Interpolation would blur the edge of a rare level.
+            features[:, self._source == i] = self._of_variable(i, self.level_at(i, z[:, i])).T
+        return features
 
-    def _level_at(self, i: int, z: Array) -> Array:
+    def level_at(self, i: int, z: Array) -> Array:
         """Return the levels of the categorical variable i at the scores ``z``."""
-        weights = self._weights[i]
-        order = np.lexsort((weights, self._level_margins[i]))
-        return order[np.searchsorted(np.cumsum(weights[order])[:-1], special.ndtr(z))]
+        order, edges = self._sorted_levels[i]
+        return order[np.searchsorted(edges, z)]
 
     def _of_variable(self, i: int, values: Array) -> Array:
         """Return the one or two features (1 or 2, n) of variable i."""

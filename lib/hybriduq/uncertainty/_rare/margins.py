@@ -75,26 +75,35 @@ class KernelSum:
 def fit_margins(features: Array, margins: Array) -> Callable[[Array], Array]:
     """Return a function from features (n, f) to numbers (n,) with the sign of the least margin.
 
-    ``margins`` is (n, c), in units of their usual size. A margin that jumps at the limit, or is
-    flat beside it, tells only on which side a run lies, so it is classified and not regressed.
+    ``margins`` is (n, c), in units of their usual size, and -∞ for a run without a result. A margin
+    that jumps at the limit, or is flat beside it, tells only on which side a run lies. So it is
+    classified and not regressed, and so is whether a run has a result.
     """
-    jumps = np.array([_jumps(column) for column in margins.T])
-    fits = []
-    if jumps.any():
-        sides = np.where(margins[:, jumps].min(axis=1, keepdims=True) < 0, -1.0, 1.0)
-        fits.append(_fit(features, sides, classify=True))
+    has_result = np.isfinite(margins[:, 0])
+    jumps = np.array([_jumps(column) for column in margins[has_result].T])
+    fits: list[Callable[[Array], Array]] = []
+    if jumps.any() or not has_result.all():
+        is_safe = has_result & (margins[:, jumps] >= 0).all(axis=1)
+        fits.append(_fit(features, np.where(is_safe, 1.0, -1.0)[:, None], classify=True))
     if not jumps.all():
-        # Far from the limit a margin may be huge. The arcsinh keeps such runs from ruling the fit.
-        fits.append(_fit(features, np.arcsinh(margins[:, ~jumps]), classify=False))
+        fits.append(_regress(features[has_result], margins[has_result][:, ~jumps]))
+    return lambda points: np.hstack([fit(points) for fit in fits]).min(axis=1)
 
+
+def _regress(features: Array, margins: Array) -> Callable[[Array], Array]:
+    """Return a function from features (n, f) to the arcsinh of the margins (n, c).
+
+    Far from the limit a margin may be huge. The arcsinh keeps such runs from ruling the fit.
+    """
+    smooth = _fit(features, np.arcsinh(margins), classify=False)
     # A single margin that the kernel cannot follow may hide several failure modes.
-    if len(jumps) == 1 and fits[0].error > GOOD_FIT:
+    if margins.shape[1] == 1 and smooth.error > GOOD_FIT:
         planes, error = fit_planes(features, margins[:, 0])
-        if len(planes.levels) > 1 and error < fits[0].error:
+        if len(planes.levels) > 1 and error < smooth.error:
             left = np.arcsinh(margins) - np.arcsinh(planes(features))[:, None]
             correction = _fit(features, left, classify=False)
-            return lambda points: np.arcsinh(planes(points)) + correction(points)[:, 0]
-    return lambda points: np.hstack([fit(points) for fit in fits]).min(axis=1)
+            return lambda points: np.arcsinh(planes(points))[:, None] + correction(points)
+    return smooth
 
 
 def _jumps(margin: Array) -> bool:

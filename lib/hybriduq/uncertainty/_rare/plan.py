@@ -32,11 +32,11 @@ REFITTED_SHARE, CHAINS_SHARE, NORMAL_SHARE = 0.7, 0.2, 0.1
 #: The shares of the runs that go where the surrogate is in doubt, where it predicts failure, and
 #: anywhere in the pool. The first is optimal if π is right. The others show when it is not.
 DOUBTFUL_SHARE, FAILING_SHARE, BLIND_SHARE = 0.5, 0.25, 0.25
-#: The doubts among which `fitted_doubt` chooses.
-DOUBTS = np.geomspace(0.01, 1.5, 50)
+#: The values among which `fitted_limit_sd` chooses.
+LIMIT_SDS = np.geomspace(0.01, 1.5, 50)
 #: It takes the largest whose log-likelihood is within this of the best, to err on the safe side.
 LIKELIHOOD_SLACK = 1.0
-#: The least and the greatest distance β of the limit that bounds the doubt.
+#: The least and the greatest distance β of the limit that bounds limit_sd.
 DISTANCES = (2, 6)
 #: Stands for a probability of zero, so that its logarithm and its score are finite.
 TINY = 1e-100
@@ -98,7 +98,7 @@ class RunPlan:
         The surrogate, from z (n, d) to the margin (n,).
     starts
         (chains, d), the z of runs that failed or came closest to it.
-    doubt
+    limit_sd
         The surrogate's likely error in the place of the limit, in standard deviations.
     rng
         The source of all draws.
@@ -113,17 +113,20 @@ class RunPlan:
         The importance density.
     pool
         A first pool from it, from which the effort can be planned.
+    is_plain
+        Whether the surrogate has been given up, so that the runs come from `plain_pool`.
     """
 
     def __init__(
         self,
         margin: Callable[[Array], Array],
         starts: Array,
-        doubt: float,
+        limit_sd: float,
         rng: np.random.Generator,
     ) -> None:
-        self.margin, self._measured_doubt, self.rng = margin, doubt, rng
-        states = _wander(margin, starts, rng)
+        self.margin, self._measured_limit_sd, self.rng = margin, limit_sd, rng
+        self.is_plain = False
+        states = _markov_chains(margin, starts, rng)
         self.chain_ends = states[-len(starts) :]
         modes = fit_mixture(states, np.ones(len(states)), len(states), rng)
         defence = [
@@ -143,6 +146,11 @@ class RunPlan:
         z, weights = self.mixture.draw(POOL, self.rng)
         return self._judge(z, weights, self.margin(z))
 
+    def plain_pool(self) -> Pool:
+        """Return a pool that does without the surrogate: π = 0 and q = φ is plain sampling."""
+        z = self.rng.standard_normal(self.pool.z.shape)
+        return Pool(z, weights=np.ones(POOL), depth=np.zeros(POOL), chance=np.zeros(POOL))
+
     def _calibrate(self) -> Pool:
         """Draw a pool, and tabulate from it the depth that belongs to each margin.
 
@@ -155,16 +163,16 @@ class RunPlan:
         below = np.cumsum(weights[order]) / weights.sum()
         self.predicted = float(weights[margins < 0].sum() / weights.sum())
         # Beyond a limit at the distance β, the density falls by a factor e within 1/β. With a
-        # greater doubt than that, most runs would go to the safe centre, which teaches nothing.
+        # greater limit_sd than that, most runs would go to the safe centre, which teaches nothing.
         distance = np.clip(-_score(self.predicted), *DISTANCES)
-        self.doubt = min(self._measured_doubt, 1 / distance)
+        self.limit_sd = min(self._measured_limit_sd, 1 / distance)
         self._margins = margins[order]
         self._depths = _score(self.predicted) - _score(below)
         return self._judge(z, weights, margins)
 
     def _judge(self, z: Array, weights: Array, margins: Array) -> Pool:
         depth = np.interp(margins, self._margins, self._depths)
-        return Pool(z, weights, depth, chance=special.ndtr(depth / self.doubt))
+        return Pool(z, weights, depth, chance=special.ndtr(depth / self.limit_sd))
 
 
 @dataclass
@@ -205,20 +213,20 @@ class Tally:
         """The standard error of `probability`, as a share of it. Infinite if no run failed."""
         if self.probability <= 0 or not any(self.failed):
             return np.inf
-        # A few runs may by luck show none of the surrogate's mistakes, so its doubt is a floor.
+        # A few runs may by luck show none of the surrogate's mistakes, so its own guess is a floor.
         run_variance = max(np.var(self.corrections), np.mean(self.run_variances))
         of_runs = run_variance / len(self.corrections)
         of_pools = np.mean(self.pool_variances) / len(self.pool_variances)
         return float(np.sqrt(of_runs + of_pools) / self.probability)
 
-    def fitted_doubt(self) -> float:
-        """Return the doubt that explains the surrogate's mistakes, by a probit regression."""
+    def fitted_limit_sd(self) -> float:
+        """Return the limit_sd that explains the surrogate's mistakes, by a probit regression."""
         agreement = np.where(self.failed, 1, -1) * np.array(self.depths)
-        log_likelihood = special.log_ndtr(agreement / DOUBTS[:, None]).sum(axis=1)
-        return float(DOUBTS[log_likelihood >= log_likelihood.max() - LIKELIHOOD_SLACK].max())
+        log_likelihood = special.log_ndtr(agreement / LIMIT_SDS[:, None]).sum(axis=1)
+        return float(LIMIT_SDS[log_likelihood >= log_likelihood.max() - LIKELIHOOD_SLACK].max())
 
 
-def _wander(margin: Callable[[Array], Array], z: Array, rng: np.random.Generator) -> Array:
+def _markov_chains(margin: Callable[[Array], Array], z: Array, rng: np.random.Generator) -> Array:
     """Return states of Markov chains that sample φ within the surrogate's failure region.
 
     The Crank-Nicolson proposal leaves φ unchanged in any dimension, so a step is accepted whenever

@@ -1,11 +1,13 @@
 """Two searches on the surrogate: for the θ of the bounds, and for the likeliest failure."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, special
 
-from hybriduq.uncertainty._rare.logbook import Logbook
+from hybriduq.uncertainty._rare.finding import NEGLIGIBLE
+from hybriduq.uncertainty._rare.training_set import TrainingSet
 from hybriduq.uncertainty.box import Climb, both_sides, scan_points
 from hybriduq.uncertainty.importance import Mixture
 from hybriduq.uncertainty.space import Array
@@ -19,33 +21,66 @@ SAMPLE_WORK, SAMPLE_SIZES = 8192, (512, 2048)
 #: is one. Otherwise a small step in θ would often change nothing.
 BLUR = 0.03
 #: The corners and the inner points from which the search of the box starts, and its steps.
-SCANNED, STEPS = 8, 0.5 ** np.arange(1, 7)
+SCANNED, STEPS = 8, 0.5 ** np.arange(1, 9)
+#: It also starts from the θ of up to this many runs whose margin lies below what the surrogate
+#: expects at all those points, and as many above.
+RIVALS = 3
 #: A relative change of the probability that is not worth pursuing.
 SLACK = 1e-3
 #: The step in z for the surrogate's gradient. A shorter one would see its round-off.
 GRADIENT_STEP = 1e-3
 
 
-def extreme_thetas(logbook: Logbook, mixtures: list[Mixture], starts: list[Array]) -> list[Array]:
-    """Return the θ at which the surrogate fails most often, and the θ at which it fails least.
+class Extremes(NamedTuple):
+    """What a search of the box found."""
+
+    thetas: list[Array]  #: where the surrogate fails most often, and where least
+    gain: float  #: the most by which the logarithm of a bound has changed from its start
+    rivals: Array  #: (n, k), the θ of runs that the known extremes cannot explain
+
+
+def extreme_thetas(training: TrainingSet, mixtures: list[Mixture], starts: list[Array]) -> Extremes:
+    """Search the surrogate for the θ of the bounds.
 
     The ``mixtures`` cover the failures at the ``starts``, which are the best guesses so far.
     """
-    k = logbook.space.k
+    k = training.space.k
     mixture = Mixture.join((1, each) for each in mixtures)
     scales = np.maximum(mixture.scales, 1)
     stretched = [(1.0, Mixture(mixture.shares, by * mixture.means, scales)) for by in STRETCHES]
     size = int(np.clip(SAMPLE_WORK // k, *SAMPLE_SIZES))
-    z, weights = Mixture.join(stretched).draw(size, logbook.rng)
+    z, weights = Mixture.join(stretched).draw(size, training.rng)
 
     def log_probability(theta: Array) -> float:
-        log_chances = special.log_ndtr(-logbook.margin_at(theta)(z) / BLUR)
+        log_chances = special.log_ndtr(-training.margin_at(theta)(z) / BLUR)
         return special.logsumexp(log_chances, b=weights)
 
-    climb = Climb(np.vstack([*starts, scan_points(k, SCANNED)]), STEPS, SLACK)
+    scanned = np.vstack([*starts, scan_points(k, SCANNED)])
+    rivals = _rival_thetas(training, scanned)
+    climb = Climb(np.vstack([scanned, rivals]), STEPS, SLACK)
     while len(climb.wanted):
         climb.tell(both_sides(np.array([log_probability(theta) for theta in climb.wanted])))
-    return list(climb.theta[climb.values.argmax(axis=0)])
+
+    # The first two points are the starts, of the first and of the second goal.
+    values = np.minimum(climb.values, -np.log(NEGLIGIBLE))
+    gains = values.max(axis=0) - values.diagonal()
+    return Extremes(list(climb.theta[climb.values.argmax(axis=0)]), gains.max(), rivals)
+
+
+def _rival_thetas(training: TrainingSet, scanned: Array) -> Array:
+    """Return the θ of the runs whose margins lie furthest outside what the ``scanned`` θ give.
+
+    A narrow peak in the box falls between the scanned points, but not between the many runs. A run
+    on it shows the peak even where it does not fail, and even if the surrogate smooths it away.
+    """
+    z, theta, margins = training.learnt_runs()
+    expected = np.array([training.margin_at(each)(z) for each in scanned])
+    is_new = ~(theta[:, None] == scanned).all(axis=2).any(axis=1)
+    rivals = []
+    for excess in expected.min(axis=0) - margins, margins - expected.max(axis=0):
+        furthest = np.argsort(-excess * is_new, kind="stable")[:RIVALS]
+        rivals += [row for row in furthest if is_new[row] and excess[row] > BLUR]
+    return np.unique(theta[rivals], axis=0)
 
 
 def design_point(margin: Callable[[Array], Array], starts: list[Array]) -> Array:
