@@ -81,6 +81,22 @@ def principal_axes(jacobian: np.ndarray) -> PrincipalAxes:
     return PrincipalAxes(directions=rows.T, precisions=singular_values**2)
 
 
+def column_space(jacobian: np.ndarray, least_singular_value: float) -> np.ndarray:
+    """Return orthonormal columns that span the changes which the parameters can make.
+
+    Parameters
+    ----------
+    jacobian
+        Shape ``(n, K)``.
+    least_singular_value
+        With its columns of length 1, a combination with a smaller singular value is left out.
+    """
+    lengths = np.linalg.norm(jacobian, axis=0)
+    scaled = jacobian[:, lengths > 0] / lengths[lengths > 0]
+    basis, singular_values, _ = np.linalg.svd(scaled, full_matrices=False)
+    return basis[:, singular_values > least_singular_value]
+
+
 def best_response(
     jacobian: np.ndarray, changes: np.ndarray, least_singular_value: float
 ) -> np.ndarray:

@@ -98,7 +98,7 @@ def test_known_noise_sets_the_standard_error_and_the_band():
 def test_an_unweighted_fit_allows_for_columns_of_unequal_noise():
     table = noisy_decay(0, sd=0.05).assign(B=1 - noisy_decay(1, sd=0.001)["A"])
     model = hq.HybridODE(decay, {"A": 1, "B": 0}, {"k": 1}, estimate=["k"])
-    unweighted = model.fit(table).standard_errors_["k"]
+    unweighted = model.fit(table, sigma="equal").standard_errors_["k"]
     assert model.noise_["A"] == pytest.approx(0.05, rel=0.3)
     assert model.fit(table, sigma="estimate").standard_errors_["k"] < unweighted / 10
 

@@ -101,3 +101,29 @@ def test_a_hybrids_network_is_refitted_too():
     lower, upper = model.fit(decay()).profile("k").interval
     assert lower < model.parameters_["k"] < upper
     assert upper - lower == pytest.approx(4.3 * model.standard_errors_["k"], rel=0.5)
+
+
+def test_a_better_fit_on_the_way_becomes_the_centre():
+    def rhs(t, y, p):  # the rate has a low maximum near x = -1, and reaches 0.3 only beyond x = 1
+        x = p["x"]
+        return {"A": -(0.295 + 0.002 * (x**3 - 3 * x) / 2) * y["A"]}
+
+    worse, better = (
+        hq.HybridODE(rhs, {"A": 1}, {"x": guess}, estimate=["x"]).fit(decay(), sigma=0.02)
+        for guess in (-1.0, 3.0)
+    )
+    assert worse.parameters_["x"] < 0 < better.parameters_["x"]
+    with pytest.warns(UserWarning, match="found a better fit"):
+        profile = worse.profile("x", level=0.99)
+    assert profile.estimate == pytest.approx(better.parameters_["x"], rel=1e-3)
+    assert profile.interval == pytest.approx(better.profile("x", level=0.99).interval, rel=1e-2)
+
+
+def test_an_end_where_the_model_fails_is_open():
+    def rhs(t, y, p):
+        return {"A": -(p["k"] + 0 * (0.32 - p["k"]) ** 0.5) * y["A"]}
+
+    model = hq.HybridODE(rhs, {"A": 1}, {"k": 0.2}, estimate=["k"]).fit(decay(), sigma=0.1)
+    with pytest.warns(UserWarning, match="left open"):
+        lower, upper = model.profile("k").interval
+    assert 0.2 < lower < 0.3 < upper == np.inf

@@ -33,7 +33,7 @@ def draw_fit(fitted: FittedModel, level: float, axes: Any) -> Figure:
     outputs = columns[: len(columns) // 3]  # the others are the two edges of their bands
     points = [
         pd.DataFrame(experiment.measured(outputs), experiment.times, outputs)
-        for experiment in fitted.experiments
+        for experiment in fitted.used_experiments
     ]
     return _draw(curves, [(time, name) for name in outputs], points, level, axes)
 
@@ -84,8 +84,7 @@ def _draw(
     for ax, (x, y) in zip(axes, panels, strict=True):
         for i, curve in enumerate(curves):
             color = plots.PALETTE[i % len(plots.PALETTE)]
-            band = _envelope(*curve[[x, f"{y}_lower", f"{y}_upper"]].to_numpy().T)
-            ax.fill_between(*band, color=color, **BAND_STYLE)
+            _draw_band(ax, *curve[[x, y, f"{y}_lower", f"{y}_upper"]].to_numpy().T, color=color)
             ax.plot(curve[x], curve[y], color=color)
             if points:
                 size = MARKER_SIZE if len(points[i]) < CURVE_POINTS else SMALL_MARKER_SIZE
@@ -106,6 +105,17 @@ def _draw(
     else:
         ax.legend()
     return ax.figure
+
+
+def _draw_band(
+    ax: Any, x: np.ndarray, y: np.ndarray, lower: np.ndarray, upper: np.ndarray, *, color: Any
+) -> None:
+    """Shade a band. Where it is infinite, it fills the panel's height."""
+    is_open = np.isinf(upper)
+    band = _envelope(x, np.where(is_open, y, lower), np.where(is_open, y, upper))
+    ax.fill_between(*band, color=color, **BAND_STYLE)
+    if is_open.any():
+        ax.axvspan(x[is_open].min(), x[is_open].max(), color=color, **BAND_STYLE)
 
 
 def _envelope(

@@ -13,6 +13,7 @@ from hybriduq.hybrid.ode import report
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.definition.arguments import NETWORK_FOLLOWS, Specification
 from hybriduq.hybrid.ode.estimation.fitting import Outcome
+from hybriduq.hybrid.ode.estimation.new_run import expect_new_run
 from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.threads import single_threaded_torch
@@ -32,6 +33,8 @@ class FitResults:
     _fitted: FittedModel
     _given_noise: np.ndarray | None = None
     validation_: pd.DataFrame | None = None
+    outliers_ = pd.DataFrame(columns=report.OUTLIER_COLUMNS)
+    weighted_ = False
 
     @property
     def _experiments(self) -> list[Experiment]:
@@ -43,8 +46,8 @@ class FitResults:
 
         Each is normal and cut off at its bounds, or log-normal where that follows the misfit
         better, as for a pre-exponential factor. For a hybrid, the fixed input ``network_follows``
-        makes the network compensate for each draw, as it does in the fit. A parameter in
-        ``varies`` has the distribution of a new run's value.
+        makes the network compensate for each draw, as it does in the fit. A parameter that
+        differs between runs has the distribution of a new run's value.
         """
         from hybriduq.hybrid.ode.inference.marginals import marginal_distributions
         from hybriduq.uncertainty.inputs import Correlated
@@ -76,7 +79,10 @@ class FitResults:
     @property
     def noise_parts_(self) -> dict[str, ColumnNoise]:
         """The ``absolute`` and the ``relative`` part of the noise, by column."""
-        return dict(zip(self.noise_, self._fitted.uncertainty.noise_parts, strict=True))
+        return self._noise_of(self._fitted)
+
+    def _noise_of(self, fitted: FittedModel) -> dict[str, ColumnNoise]:
+        return dict(zip(self.noise_, fitted.uncertainty.noise_parts, strict=True))
 
     def summary(self) -> pd.DataFrame:
         """Return each estimated quantity with its standard error and a remark."""
@@ -142,17 +148,9 @@ class FitResults:
 
     def _refitted(self, structure: Specification, outcome: Outcome) -> Self:
         """Return a model of another structure, which was fitted to the same experiments."""
-        model, trained = copy(self), outcome.trained
+        model = copy(self)
         model.structure = structure
-        model._fitted = replace(
-            self._fitted,
-            unknowns=trained.misfit.unknowns,
-            vector=trained.fit.parameters,
-            posterior=outcome.posterior,
-            run_to_run=outcome.run_to_run,
-        )
-        model._publish_estimates()
-        model._publish_training(outcome)
+        model._adopt(outcome)
         return model
 
     @single_threaded_torch()
@@ -233,6 +231,22 @@ class FitResults:
         self._require_fit(network=True, level=level)
         return draw_terms(self._fitted, against, level, axes)
 
+    def _adopt(self, outcome: Outcome) -> None:
+        """Make a fit this model's own, and set the attributes that describe it."""
+        trained, given_noise = outcome.trained, self._given_noise
+        n_outputs = len(trained.misfit.measurements.names)
+        is_given = np.zeros(n_outputs, bool) if given_noise is None else np.isfinite(given_noise)
+        self._fitted = replace(
+            self._fitted,
+            unknowns=trained.misfit.unknowns,
+            vector=trained.fit.parameters,
+            posterior=outcome.posterior,
+            run_to_run=outcome.run_to_run,
+            new_run=expect_new_run(trained, outcome.posterior, is_given),
+        )
+        self._publish_training(outcome)
+        self._publish_estimates()
+
     def _publish_estimates(self) -> None:
         """Set the attributes that describe the estimated quantities."""
         fitted, spec = self._fitted, self._fitted.unknowns.spec
@@ -261,6 +275,7 @@ class FitResults:
         network = self._fitted.unknowns.network
         noise = self._fitted.uncertainty.noise
         self.noise_ = dict(zip(measured.names, noise.tolist(), strict=True))
+        self.weighted_ = len(fit.noise) > 1
         self.rmse_ = dict(zip(measured.names, measured.rms(fit.residuals).tolist(), strict=True))
         self.sse_ = float(fit.residuals @ fit.residuals)
         self.features_ = list(network.features) if network else []
@@ -285,6 +300,7 @@ class FitResults:
             parts += report.findings(
                 self._fitted, self.rmse_, self.effective_weights_, self.converged_, self.validation_
             )
+            parts += report.treatment_of_data(self._fitted, self.weighted_, self.outliers_)
         return parts
 
     def __repr__(self) -> str:

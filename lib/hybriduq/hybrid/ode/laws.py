@@ -237,7 +237,7 @@ def _with_spread(
 
 def _solved(fitted: FittedModel, network: Committee) -> _Fitted:
     """Solve the hybrid. A parameter that differs from run to run keeps each run's deviation."""
-    spec, experiments = fitted.unknowns.spec, fitted.experiments
+    spec, experiments = fitted.unknowns.spec, fitted.used_experiments
     if fitted.run_to_run:
         experiments = mixed_effects.carrying(experiments, spec, fitted.run_to_run.deviations)
         spec = mixed_effects.with_deviations_as_inputs(spec)

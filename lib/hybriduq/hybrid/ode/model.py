@@ -7,19 +7,21 @@ a fit, or plan the next experiment from it, are in `fit_results`.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from numbers import Integral
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from hybriduq.hybrid.ode import report
 from hybriduq.hybrid.ode.data.measurements import sd_columns
 from hybriduq.hybrid.ode.data.reader import checked_tables, read_experiments
 from hybriduq.hybrid.ode.data.stacked import SplitData, as_in_fit, split_data
 from hybriduq.hybrid.ode.data.starts import estimating_starts, start_for_prediction, starts_for_fit
 from hybriduq.hybrid.ode.definition.arguments import UserFunction, specify
 from hybriduq.hybrid.ode.equations import HybridEquations
-from hybriduq.hybrid.ode.estimation.fitting import TRAINERS, fit_experiments
+from hybriduq.hybrid.ode.estimation.fitting import FitOptions
+from hybriduq.hybrid.ode.estimation.gross_values import fit_without_gross_values
 from hybriduq.hybrid.ode.estimation.mixed_effects import fit_varying
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
 from hybriduq.hybrid.ode.fit_results import FitResults
@@ -104,6 +106,10 @@ class HybridODE(FitResults):
         A sentence that explains them.
     noise_
         The SD of the noise, by column.
+    weighted_
+        Whether each column was weighted by its noise.
+    outliers_
+        A table of the gross errors that the fit set aside, with their experiments and rows.
     rmse_
         The root mean squared residual, by column.
     sse_
@@ -186,6 +192,7 @@ class HybridODE(FitResults):
         initial: Any = None,
         events: Any = None,
         sigma: float | Mapping[str, float | str] | str | None = None,
+        keep_outliers: bool = False,
         optimizer: str = "lm",
         max_iter: int | None = None,
         learning_rate: float = 0.01,
@@ -217,9 +224,12 @@ class HybridODE(FitResults):
             before the event.
         sigma
             Known noise SD, for all columns or by column; that of other columns is estimated.
-            ``{"A": "A_sd"}`` names a column with each row's SD. ``"estimate"`` estimates all. By
-            default a hybrid does so, and a purely mechanistic fit is unweighted, unless a dense
-            log would drown sparse samples.
+            ``{"A": "A_sd"}`` names a column with each row's SD. ``"estimate"`` estimates all, as
+            a hybrid does by default. ``"equal"`` is ordinary least squares. That is the default
+            without a network, unless the columns differ a lot in their noise or number of values.
+        keep_outliers
+            Whether to fit gross errors too, such as a slipped decimal point. By default they are
+            set aside, and listed in ``outliers_``.
         optimizer
             ``"lm"`` is Levenberg-Marquardt. ``"adam"`` is gradient descent on a single network,
             without a penalty or any of the checks.
@@ -233,13 +243,16 @@ class HybridODE(FitResults):
         progress
             Whether a hybrid's fit shows a progress bar once it has taken a few seconds.
         """
-        if optimizer not in TRAINERS:
-            raise ValueError(f"optimizer={optimizer!r}: choose {' or '.join(map(repr, TRAINERS))}.")
-        if max_iter is not None and not (isinstance(max_iter, Integral) and max_iter > 0):
-            raise ValueError(f"max_iter={max_iter!r}: give a whole number above zero.")
-        if not isinstance(n_jobs, Integral) or n_jobs == 0:
-            raise ValueError(f"n_jobs={n_jobs!r}: give a number of workers, or -1 for all cores.")
-
+        options = FitOptions(
+            sigma=sigma,
+            keep_outliers=keep_outliers,
+            optimizer=optimizer,
+            max_iter=max_iter,
+            learning_rate=learning_rate,
+            n_jobs=n_jobs,
+            progress=progress,
+            rng=np.random.default_rng(self._seed),
+        )
         split = split_data(data, experiment)
         experiments = read_experiments(
             self.structure, split, time, initial, events, sd_columns=sd_columns(sigma)
@@ -251,33 +264,21 @@ class HybridODE(FitResults):
         if not (spec.estimate or spec.has_network):
             raise ValueError("There is nothing to fit. Give estimate, correct or learn.")
 
-        fit = fit_varying if spec.varies else fit_experiments
-        outcome = fit(
-            spec,
-            experiments,
-            sigma=sigma,
-            optimizer=optimizer,
-            max_iter=max_iter,
-            learning_rate=learning_rate,
-            rng=np.random.default_rng(self._seed),
-            n_jobs=n_jobs,
-            progress=progress,
-        )
-        trained = outcome.trained
+        fit = fit_varying if spec.varies else fit_without_gross_values
+        outcome = fit(spec, experiments, options)
 
+        measured = outcome.trained.misfit.measurements
         self._experiment_column = experiment
-        self._given_noise = trained.misfit.measurements.given_noise(sigma)
-        self._fitted = FittedModel(
-            trained.misfit.unknowns,
-            trained.fit.parameters,
-            outcome.posterior,
+        self._given_noise = measured.given_noise(sigma)
+        self._fitted = replace(
+            self._fitted,
             seed=self._seed + 1,
-            never_negative=trained.misfit.measurements.never_negative,
-            run_to_run=outcome.run_to_run,
+            never_negative=measured.never_negative,
             experiments=experiments,
+            outliers=outcome.outliers,
         )
-        self._publish_training(outcome)
-        self._publish_estimates()
+        self._adopt(outcome)
+        self.outliers_ = report.outlier_table(self._fitted)
         return self
 
     def predict(
@@ -410,8 +411,11 @@ class HybridODE(FitResults):
     ) -> list[pd.DataFrame]:
         if level is not None:
             self._require_fit(level=level)
-        included = self.noise_parts_ if noise else {}
-        return [predict_experiment(*run, method, level, included) for run in runs]
+        tables = []
+        for fitted, experiment, index in runs:
+            included = self._noise_of(fitted.of_run(index)) if noise else {}
+            tables.append(predict_experiment(fitted, experiment, index, method, level, included))
+        return tables
 
     def _read(
         self,
@@ -430,7 +434,7 @@ class HybridODE(FitResults):
         spec, known = self._fitted.unknowns.spec, self._experiments
         time = time or (known[0].time if known else "t")
         columns = known[0].sd_columns if known else {}
-        noise = self.noise_parts_ if known else {}
+        noise = self._noise_of(self._fitted.of_run(None)) if known else {}
         if experiment is None:
             experiment = as_in_fit(data, self._experiment_column)
 

@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import compress
+from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from hybriduq.hybrid.ode.data.measurements import collect_measurements
 from hybriduq.hybrid.ode.estimation.validation import helped
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 
@@ -15,6 +18,9 @@ Summary = list[str | pd.DataFrame]
 NUMBER_FORMAT = "{:.4g}".format
 #: A start is well determined up to this many times the noise of its samples.
 SAMPLE_ERRORS = 2
+OUTLIER_COLUMNS = ["experiment", "row", "time", "column", "value"]
+#: The summary names at most this many outliers.
+MOST_NAMED = 10
 
 
 def parameter_table(fitted: FittedModel, noise: Mapping[str, float]) -> pd.DataFrame:
@@ -47,6 +53,27 @@ def run_values(fitted: FittedModel) -> pd.DataFrame:
     deviations = fitted.run_to_run.deviations if fitted.run_to_run else np.empty((len(runs), 0))
     values = fitted.vector[unknowns.varying_entries] + deviations
     return pd.DataFrame(values, runs, list(unknowns.spec.varies))
+
+
+def outlier_table(fitted: FittedModel) -> pd.DataFrame:
+    """Return a row for each value that the fit set aside. ``row`` is its label in its table."""
+    if not len(fitted.outliers):
+        return pd.DataFrame(columns=OUTLIER_COLUMNS)
+    experiments, names = fitted.experiments, fitted.unknowns.experiment_names
+    measured = collect_measurements(fitted.unknowns.spec, experiments)
+    labels = [label for experiment in experiments for label in experiment.table.index]
+    times = np.concatenate([experiment.times for experiment in experiments])
+    rows = []
+    for i in fitted.outliers:
+        run, row = measured.experiment[i], measured.row[i]
+        place = _plain(names[run] if names else run), _plain(labels[row]), times[row]
+        rows.append([*place, measured.names[measured.output[i]], measured.values[i]])
+    return pd.DataFrame(rows, columns=OUTLIER_COLUMNS)
+
+
+def _plain(label: Any) -> Any:
+    """Return a label as a saved model can hold it. A date, say, becomes text."""
+    return label if isinstance(label, str | Real) else str(label)
 
 
 def identifiability(fitted: FittedModel, noise: Mapping[str, float]) -> str:
@@ -124,6 +151,33 @@ def findings(
         )
     if not converged:
         parts.append("The fit has not converged: raise max_iter, or start from other values.")
+    return parts
+
+
+def treatment_of_data(fitted: FittedModel, weighted: bool, outliers: pd.DataFrame) -> Summary:
+    """Say what the fit made of unequal columns, unequal runs and gross errors."""
+    unknowns = fitted.unknowns
+    parts: Summary = []
+    if weighted and not unknowns.network:
+        parts.append("Each column is weighted by its noise.")
+    spread = fitted.new_run.spread if fitted.new_run else {}
+    if varying := [name for name in unknowns.scales if name in spread]:
+        parts.append(
+            f"The runs differ by more than their noise, as if {_listed(varying)} varied between "
+            f"them. The bands of a new run allow for that. Give varies={varying} to fit each run's "
+            "own value."
+        )
+    if len(outliers):
+        places = []
+        for experiment, row, _, column, value in outliers[:MOST_NAMED].itertuples(index=False):
+            run = f" of experiment {experiment!r}" if len(unknowns.initial) > 1 else ""
+            places.append(f"{column} = {value:g} in row {row}{run}")
+        if len(outliers) > MOST_NAMED:
+            places.append(f"{len(outliers) - MOST_NAMED} more in outliers_")
+        parts.append(
+            f"Set aside as outliers, far from what all other values suggest: {_listed(places)}. "
+            "Check the table for typing errors, or fit with keep_outliers=True."
+        )
     return parts
 
 

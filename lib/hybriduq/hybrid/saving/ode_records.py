@@ -14,6 +14,7 @@ from hybriduq.hybrid.ode.data.stacked import SplitData
 from hybriduq.hybrid.ode.data.starts import estimating_starts
 from hybriduq.hybrid.ode.definition.arguments import Supply
 from hybriduq.hybrid.ode.definition.formula import Law
+from hybriduq.hybrid.ode.estimation.new_run import NewRun
 from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
 from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior
@@ -175,6 +176,8 @@ def _member_record(fitted: FittedModel) -> dict[str, Any]:
         "never_negative": fitted.never_negative,
         "supplies": [_SUPPLY.write(supply) for supply in unknowns.spec.supplies],
         "run_to_run": _RUN_TO_RUN.write(fitted.run_to_run) if fitted.run_to_run else None,
+        "outliers": fitted.outliers,
+        "new_run": _new_run_record(fitted.new_run) if fitted.new_run else None,
     }
 
 
@@ -212,7 +215,22 @@ def _build_member(
         never_negative,
         run_to_run,
         experiments,
+        member.get("outliers", np.empty(0, int)),
+        _build_new_run(member["new_run"]) if member.get("new_run") else None,
     )
+
+
+def _new_run_record(new_run: NewRun) -> dict[str, Any]:
+    return {
+        "spread": new_run.spread,
+        "noise_parts": [(part.absolute, part.relative) for part in new_run.noise_parts],
+        "noise_autocorrelation": new_run.autocorrelation,
+    }
+
+
+def _build_new_run(record: dict[str, Any]) -> NewRun:
+    parts = [ColumnNoise(*part) for part in record["noise_parts"]]
+    return NewRun(record["spread"], parts, record["noise_autocorrelation"])
 
 
 def _learned_record(network: EmbeddedNetwork) -> dict[str, Any]:

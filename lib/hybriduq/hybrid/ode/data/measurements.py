@@ -6,7 +6,6 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import signal
 
 from hybriduq.covariance import variance_inflation
@@ -108,8 +107,18 @@ class Measurements:
         ends = np.cumsum([len(experiment.times) for experiment in experiments])
         cells = np.full((ends[-1], len(self.names)), np.nan)
         cells[self.row, self.output] = np.where(chosen, np.nan, self.values)
-        tables = [pd.DataFrame(own, columns=self.names) for own in np.split(cells, ends[:-1])]
-        return [replace(each, table=table) for each, table in zip(experiments, tables, strict=True)]
+        return [
+            replace(each, table=each.table.assign(**dict(zip(self.names, own.T, strict=True))))
+            for each, own in zip(experiments, np.split(cells, ends[:-1]), strict=True)
+        ]
+
+    def refuse_empty(self, spec: Specification, experiments: Sequence[Experiment]) -> None:
+        """Raise an error if one of the experiments has no value."""
+        for i in np.setdiff1d(range(len(experiments)), self.experiment):
+            raise ValueError(
+                f"{experiments[i].title} holds no measurement. Name a column after one of "
+                f"{list(output_names(spec))}; its columns are {list(experiments[i].table)}."
+            )
 
     def autocorrelation(self, residuals: np.ndarray) -> np.ndarray:
         """Return each output's correlation ρ of successive residuals; 0 if it may be chance.
@@ -141,7 +150,7 @@ class Measurements:
 
     def given_noise(self, sigma: Any) -> np.ndarray:
         """Return each output's noise SD from the argument ``sigma``; NaN where it is not given."""
-        if sigma is None or (isinstance(sigma, str) and sigma == "estimate"):
+        if sigma is None or (isinstance(sigma, str) and sigma in ("estimate", "equal")):
             sigma = {}
         by_name = sigma if hasattr(sigma, "items") else dict.fromkeys(self.names, sigma)
         columns = checked_names("sigma", sd_columns(sigma), self.names)
@@ -177,12 +186,6 @@ def collect_measurements(spec: Specification, experiments: Sequence[Experiment])
     """Collect the columns that are named after states or observed quantities."""
     outputs = output_names(spec)
     tables = [experiment.measured(outputs) for experiment in experiments]
-    for i, table in enumerate(tables):
-        if np.isnan(table).all():
-            raise ValueError(
-                f"{experiments[i].title} holds no measurement. Name a column after one of "
-                f"{list(outputs)}; its columns are {list(experiments[i].table)}."
-            )
     table = np.vstack(tables)
     is_measured = ~np.isnan(table).all(axis=0)
     table = table[:, is_measured]
@@ -209,7 +212,7 @@ def collect_measurements(spec: Specification, experiments: Sequence[Experiment])
 
 def _stated_sds(experiment: Experiment, names: Sequence[str]) -> np.ndarray:
     """Return shape ``(n_rows, n_outputs)``, with NaN for the outputs without a column of SDs."""
-    sds = np.column_stack([experiment.stated_sd(name) for name in names])
+    sds = np.reshape([*map(experiment.stated_sd, names)], (-1, len(experiment.times))).T
     for name, sd in zip(names, sds.T, strict=True):
         if name not in experiment.sd_columns:
             continue

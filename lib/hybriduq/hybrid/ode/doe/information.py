@@ -155,7 +155,7 @@ class Appraisal:
 
         # A run's own unknowns are fitted to each column of G, with their priors as further rows.
         posterior = self.learner.uncertainty
-        effects = whitened(slopes) @ np.hstack([posterior.root, posterior.loose])
+        effects = whitened(slopes) @ posterior.whole_root
         own = np.hstack([whitened(by_own), np.tile(self._own_priors, (len(effects), 1, 1))])
         informative = np.pad(effects, [(0, 0), (0, len(self._own_priors)), (0, 0)])
         informative -= own @ (np.linalg.pinv(own) @ informative)

@@ -1,13 +1,15 @@
 """The course of a fit, from a user's rough starting values to the trained model.
 
 1. Every mechanistic unknown gets a starting value of a sensible magnitude.
-2. A purely mechanistic model is trained from there. `_search` decides how many attempts that takes.
+2. A purely mechanistic model is trained from there. `_search` decides how many attempts that
+   takes, and `weighting` whether it is repeated with weights.
 3. A hybrid is first fitted roughly without its network. `_ensemble` then trains and checks several
    networks, or Adam trains a single one.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -20,48 +22,77 @@ from hybriduq.hybrid.ode.data.starts import first_guesses
 from hybriduq.hybrid.ode.definition.arguments import Specification
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
 from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun
-from hybriduq.hybrid.ode.estimation.training_run import Trained, train_by_adam, train_further
+from hybriduq.hybrid.ode.estimation.training_run import Trained, train_by_adam
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
-from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior, laplace_posterior, varying_noise
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise
+from hybriduq.hybrid.ode.estimation.weighting import needed_weights, weigh_relative_noise
+from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior, laplace_posterior
 from hybriduq.hybrid.ode.learned.scaling import count_weights, natural_scale, with_network
 from hybriduq.hybrid.ode.learned.supplies import find_supplies
 from hybriduq.hybrid.problem import check_size
 
 ADAM_EPOCHS = 600
 LAST_ITERATIONS = 60  # of a pass that only adjusts a finished fit
-#: Relative noise depends on the fitted values, so its weights are renewed this many times.
-REWEIGHTINGS = 2
 #: A parameter that was given as zero starts at this share of its natural scale.
 FIRST_SHARE = 0.3
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A fit, its uncertainty, and any held-out errors and differences between its runs."""
+    """A fit, its uncertainty, and any held-out errors and differences between its runs.
+
+    ``outliers`` are the positions, among all the measured values, of those that were left out.
+    """
 
     trained: Trained
     posterior: LaplacePosterior
     validation: pd.DataFrame | None = None
     run_to_run: RunToRun | None = None
+    outliers: np.ndarray = field(default_factory=lambda: np.empty(0, int))
 
 
 @dataclass(frozen=True)
-class _Options:
-    """What a trainer may use of the arguments of `fit_experiments`.
+class FitOptions:
+    """The arguments of `HybridODE.fit` that steer the fit, and the last one of `best_fit`."""
 
-    ``given_noise`` has each output's SD, or NaN where it is to be estimated. ``noise`` is the same,
-    or None for an unweighted fit.
-    """
-
-    given_noise: np.ndarray
-    noise: np.ndarray | None
+    sigma: Any
+    keep_outliers: bool
+    optimizer: str
     max_iter: int | None
     learning_rate: float
-    rng: np.random.Generator
     n_jobs: int
     progress: bool
-    is_refit: bool
+    rng: np.random.Generator
+    is_refit: bool = False
+
+    def __post_init__(self) -> None:
+        optimizer, max_iter, n_jobs = self.optimizer, self.max_iter, self.n_jobs
+        if optimizer not in TRAINERS:
+            raise ValueError(f"optimizer={optimizer!r}: choose {' or '.join(map(repr, TRAINERS))}.")
+        if max_iter is not None and not (isinstance(max_iter, Integral) and max_iter > 0):
+            raise ValueError(f"max_iter={max_iter!r}: give a whole number above zero.")
+        if not isinstance(n_jobs, Integral) or n_jobs == 0:
+            raise ValueError(f"n_jobs={n_jobs!r}: give a number of workers, or -1 for all cores.")
+
+    @property
+    def trainer(self) -> "Trainer":
+        """The trainer that ``optimizer`` names."""
+        return TRAINERS[self.optimizer]
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """A way to fit.
+
+    Attributes
+    ----------
+    train
+        Takes the misfit, the start, the ``noise`` of `Run.problem`, and the options.
+    is_plain
+        Whether it only lowers the sum of squares: without priors, ``varies`` or any checks.
+    """
+
+    train: Callable[[Misfit, np.ndarray, np.ndarray | None, FitOptions], Outcome]
+    is_plain: bool
 
 
 def build_misfit(spec: Specification, experiments: list[Experiment]) -> Misfit:
@@ -78,25 +109,17 @@ def build_misfit(spec: Specification, experiments: list[Experiment]) -> Misfit:
 
 
 def fit_experiments(
-    spec: Specification,
-    experiments: list[Experiment],
-    *,
-    sigma: Any,
-    optimizer: str,
-    max_iter: int | None,
-    learning_rate: float,
-    rng: np.random.Generator,
-    n_jobs: int,
-    progress: bool,
-    is_refit: bool = False,
+    spec: Specification, experiments: list[Experiment], options: FitOptions
 ) -> Outcome:
-    """Fit the model. The arguments are those of `HybridODE.fit`, and the last of `best_fit`."""
+    """Fit the model to all the measured values of these experiments."""
     misfit = build_misfit(spec, experiments)
-    is_weighted = spec.has_network or sigma is not None or misfit.measurements.is_lopsided
-    given_noise = misfit.measurements.given_noise(sigma)
-    noise = given_noise if is_weighted else None
-
+    noise = _noise_to_weigh_by(misfit, options.sigma)
     misfit, start = _first_guess(misfit)
+
+    if options.trainer.is_plain and misfit.unknowns.priors:
+        raise ValueError(
+            f"optimizer={options.optimizer!r} is plain least squares, without priors. Use 'lm'."
+        )
     n_values = len(misfit.measurements.values)
     if not spec.has_network and n_values + len(misfit.unknowns.priors) < len(start):
         raise ValueError(
@@ -104,25 +127,47 @@ def fit_experiments(
             f"{misfit.unknowns.labels}. Estimate fewer, or add data."
         )
     check_size(n_values, len(start))
-    options = _Options(given_noise, noise, max_iter, learning_rate, rng, n_jobs, progress, is_refit)
-    return TRAINERS[optimizer](misfit, start, options)
+    return options.trainer.train(misfit, start, noise, options)
 
 
-def _by_levenberg_marquardt(misfit: Misfit, start: np.ndarray, options: _Options) -> Outcome:
+def _noise_to_weigh_by(misfit: Misfit, sigma: Any) -> np.ndarray | None:
+    """Return the ``noise`` of `Run.problem` with which the fit begins."""
+    spec, measured = misfit.unknowns.spec, misfit.measurements
+    # A penalty, or a spread between runs, is weighed against the noise of each column.
+    needs_noise = spec.has_network or spec.varies
+    if isinstance(sigma, str) and sigma == "equal":
+        if needs_noise:
+            raise ValueError(
+                "sigma='equal' is for a model without a network or varies. Leave sigma out, or "
+                "give one number as the noise SD of all columns."
+            )
+        return None
+    is_weighted = needs_noise or sigma is not None or measured.is_lopsided
+    return measured.given_noise(sigma) if is_weighted else None
+
+
+def _by_levenberg_marquardt(
+    misfit: Misfit, start: np.ndarray, noise: np.ndarray | None, options: FitOptions
+) -> Outcome:
     """Search for a mechanistic model's best fit, or train and check a hybrid's networks."""
-    spec, noise, max_iter = misfit.unknowns.spec, options.noise, options.max_iter
+    spec, max_iter = misfit.unknowns.spec, options.max_iter
+    given_noise = misfit.measurements.given_noise(options.sigma)
     if not spec.has_network:
         trained = _search.best_fit(misfit, start, noise, max_iter, options.is_refit)
+        if noise is None and options.sigma is None:
+            noise = needed_weights(trained)
+            if noise is not None:
+                trained = _search.best_fit(misfit, start, noise, max_iter, options.is_refit)
         if noise is not None:
-            trained = _weigh_relative_noise(trained, noise, max_iter or LAST_ITERATIONS)
-        return Outcome(trained, laplace_posterior(trained, np.isfinite(options.given_noise)))
+            trained = weigh_relative_noise(trained, noise, max_iter or LAST_ITERATIONS)
+        return Outcome(trained, laplace_posterior(trained, np.isfinite(given_noise)))
 
     _, p, _ = misfit.unknowns.unpack(start)
     misfit = misfit.changed(spec=replace(spec, supplies=find_supplies(misfit, p)))
     checked = _ensemble.fit_ensemble(
         misfit,
         _fit_roughly(misfit, start).vector,
-        options.given_noise,
+        given_noise,
         max_iter=max_iter,
         rng=options.rng,
         n_jobs=options.n_jobs,
@@ -131,10 +176,10 @@ def _by_levenberg_marquardt(misfit: Misfit, start: np.ndarray, options: _Options
     return Outcome(*checked)
 
 
-def _by_adam(misfit: Misfit, start: np.ndarray, options: _Options) -> Outcome:
+def _by_adam(
+    misfit: Misfit, start: np.ndarray, noise: np.ndarray | None, options: FitOptions
+) -> Outcome:
     """Descend by plain least squares, with a single network if the model has one."""
-    if misfit.unknowns.priors:
-        raise ValueError("Adam is plain least squares, without priors. Use optimizer='lm'.")
     if misfit.unknowns.spec.has_network:
         rough = _fit_roughly(misfit, start)
         hybrid = with_network(misfit.pulled(), rough, options.rng)
@@ -142,14 +187,15 @@ def _by_adam(misfit: Misfit, start: np.ndarray, options: _Options) -> Outcome:
         start = misfit.unknowns.silent(rough.vector)
         check_size(len(misfit.measurements.values), len(start))
     epochs = options.max_iter or ADAM_EPOCHS
-    trained = train_by_adam(misfit, start, options.noise, epochs, options.learning_rate)
-    return Outcome(trained, laplace_posterior(trained, np.isfinite(options.given_noise)))
+    trained = train_by_adam(misfit, start, noise, epochs, options.learning_rate)
+    given_noise = misfit.measurements.given_noise(options.sigma)
+    return Outcome(trained, laplace_posterior(trained, np.isfinite(given_noise)))
 
 
 #: The values of the argument ``optimizer``.
-TRAINERS: dict[str, Callable[[Misfit, np.ndarray, _Options], Outcome]] = {
-    "lm": _by_levenberg_marquardt,
-    "adam": _by_adam,
+TRAINERS = {
+    "lm": Trainer(_by_levenberg_marquardt, is_plain=False),
+    "adam": Trainer(_by_adam, is_plain=True),
 }
 
 
@@ -176,17 +222,3 @@ def _fit_roughly(misfit: Misfit, start: np.ndarray) -> Evaluation:
     """Fit a hybrid without its network, with its solution pulled towards the measurements."""
     pulled = misfit.overdrawn().pulled()
     return _search.rough_fit(pulled, start).end if len(start) else pulled.evaluate(start)
-
-
-def _weigh_relative_noise(trained: Trained, noise: np.ndarray, max_iter: int) -> Trained:
-    """Train on with a weight for each value, if the estimated noise grows with the values."""
-    for _ in range(REWEIGHTINGS):
-        parts = varying_noise(trained, is_noise_given=np.isfinite(noise))
-        if not parts:
-            break
-        measured = trained.misfit.measurements
-        every_part = [parts.get(i, ColumnNoise(1.0)) for i in range(len(measured.names))]
-        sd = measured.noise_sd(every_part, trained.fit.residuals)
-        misfit = replace(trained.misfit, measurements=measured.weighted_by(sd))
-        trained = train_further(replace(trained, misfit=misfit), noise, max_iter)
-    return trained

@@ -5,10 +5,6 @@ In run e a parameter has the value k + η_e, where η_e is normal with the SD τ
 1. With η held, it is an ordinary fit, in which η_e is one more input of run e.
 2. With the model linearised there, the residuals are r + J δx + Z δη, for the common vector x.
    That is a linear mixed model. It gives τ by restricted maximum likelihood, and a step in η.
-
-τ is found as the penalty of Bayesian regularisation is, by τ² = Σ η² / γ, where γ counts how many
-of the η the data determine. The runs' values are thus drawn towards their mean, the more so the
-less their data say.
 """
 
 from collections.abc import Sequence
@@ -22,9 +18,10 @@ from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY
 from hybriduq.hybrid.ode.definition.arguments import Specification, UserFunction
-from hybriduq.hybrid.ode.estimation.fitting import Outcome, fit_experiments
+from hybriduq.hybrid.ode.estimation.fitting import FitOptions, Outcome, fit_experiments
+from hybriduq.hybrid.ode.estimation.gross_values import fit_without_gross_values
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun
+from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun, estimate_spread
 from hybriduq.hybrid.ode.estimation.training_run import Trained
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
 from hybriduq.hybrid.ode.inference.laplace import LEAST_SINGULAR_VALUE, LaplacePosterior
@@ -33,23 +30,18 @@ from hybriduq.hybrid.ode.inference.laplace import LEAST_SINGULAR_VALUE, LaplaceP
 MOST_STEPS, STEP_SHARES = 15, 0.5 ** np.arange(6)
 #: A step that lowers χ² by less than this is the last.
 SETTLED = 0.01
-#: The updates of τ in one linearised model. Each costs one solve of E v equations.
-SPREAD_ROUNDS = 30
-#: τ stays above this share of what one run's data can resolve, so that 1 / τ is finite.
-LEAST_SPREAD = 1e-3
 #: The limit on E v, since the linear mixed model's time grows with its cube.
 MOST_DEVIATIONS = 2000
 
 
-def fit_varying(spec: Specification, experiments: list[Experiment], **options: Any) -> Outcome:
-    """Fit a model with ``varies``. The ``options`` are those of `fit_experiments`."""
-    _check(spec, len(experiments), options["optimizer"])
-    if options["sigma"] is None:  # τ is weighed against the noise, so each column needs its own
-        options["sigma"] = "estimate"
+def fit_varying(spec: Specification, experiments: list[Experiment], options: FitOptions) -> Outcome:
+    """Fit a model with ``varies``."""
+    _check(spec, len(experiments), options)
     shifted = with_deviations_as_inputs(spec)
     eta = np.zeros((len(experiments), len(spec.varies)))
-    pooled = outcome = fit_experiments(shifted, carrying(experiments, spec, eta), **options)
-    given_noise = pooled.trained.misfit.measurements.given_noise(options["sigma"])
+    pooled = outcome = fit_without_gross_values(shifted, carrying(experiments, spec, eta), options)
+    experiments = pooled.trained.misfit.experiments  # without those values
+    given_noise = pooled.trained.misfit.measurements.given_noise(options.sigma)
     held = left_open(pooled.trained.misfit.unknowns, pooled.trained.end.vector, pooled.posterior)
 
     # The first fit takes the variation for relative noise. A second turn weighs the rows rightly,
@@ -61,14 +53,16 @@ def fit_varying(spec: Specification, experiments: list[Experiment], **options: A
             _, reached, _ = model.misfit.unknowns.unpack(model.point.vector)
             shifted = replace(shifted, parameters=reached)
         runs = carrying(experiments, spec, eta)
-        outcome = fit_experiments(shifted, runs, is_refit=True, **options)
+        outcome = fit_experiments(shifted, runs, replace(options, is_refit=True))
 
     outcome = with_spread(outcome, spec, eta, given_noise, held)
     # With η as inputs, the last fit seems to know their scale. And the η of a held-out run came
     # from its own data. So only the first fit can say what is undetermined, and how it predicts.
     undetermined = outcome.posterior.undetermined | pooled.posterior.undetermined
     posterior = replace(outcome.posterior, undetermined=undetermined)
-    return replace(outcome, posterior=posterior, validation=pooled.validation)
+    return replace(
+        outcome, posterior=posterior, validation=pooled.validation, outliers=pooled.outliers
+    )
 
 
 def left_open(unknowns: Unknowns, vector: np.ndarray, posterior: LaplacePosterior) -> list[int]:
@@ -83,14 +77,16 @@ def left_open(unknowns: Unknowns, vector: np.ndarray, posterior: LaplacePosterio
     return np.flatnonzero(is_open).tolist()
 
 
-def _check(spec: Specification, n_runs: int, optimizer: str) -> None:
+def _check(spec: Specification, n_runs: int, options: FitOptions) -> None:
     if n_runs < 2:
         raise ValueError(
             f"varies={list(spec.varies)} needs at least two experiments to compare, and better "
             "five. Give a list of tables, or name the column of a long one with experiment=."
         )
-    if optimizer == "adam":
-        raise ValueError("Adam is plain least squares, without varies. Use optimizer='lm'.")
+    if options.trainer.is_plain:
+        raise ValueError(
+            f"optimizer={options.optimizer!r} is plain least squares, without varies. Use 'lm'."
+        )
     if n_runs * len(spec.varies) > MOST_DEVIATIONS:
         raise ValueError(
             f"varies has {len(spec.varies)} values in each of {n_runs} experiments, over the limit "
@@ -144,14 +140,10 @@ class _MixedModel:
     ----------
     noise
         Each output's noise SD.
-    spread
-        Shape ``(v,)``. τ.
-    covariance
-        Shape ``(E v, E v)``. That of η.
+    effects
+        τ, the best η, and its covariance.
     x_by_eta
         Shape ``(K, E v)``. How far the best x moves for a unit change of each η.
-    n_determined
-        γ, summed over the parameters.
     """
 
     def __init__(
@@ -188,36 +180,20 @@ class _MixedModel:
         residuals, slopes = left_over[:, 0], left_over[:, 1:]
         self.x_by_eta = moves[:, 1:]
 
-        best_eta = self._estimate_spread(slopes, residuals - slopes @ eta.ravel())
-        self.eta_step = best_eta - eta
-        self.x_step = moves[:, 0] + self.x_by_eta @ self.eta_step.ravel()
-
-    def _estimate_spread(self, slopes: np.ndarray, residuals_at_zero: np.ndarray) -> np.ndarray:
-        """Find τ and the covariance, and return the best η."""
-        shape = self.eta.shape
-        curvature, pull = slopes.T @ slopes, -slopes.T @ residuals_at_zero
-        unknowns = self.misfit.unknowns
         guesses = [unknowns.scales[name] for name in unknowns.spec.varies]
-        sizes = np.maximum(np.abs(self.point.vector[unknowns.varying_entries]), guesses)
-        # The prior 1 / size² keeps the resolution of a parameter without any effect finite.
-        resolution = (curvature.diagonal().reshape(shape).mean(axis=0) + sizes**-2) ** -0.5
-        spread = np.maximum(np.abs(self.eta).max(axis=0), resolution)
-        for _ in range(SPREAD_ROUNDS):
-            self.spread, tau = spread, np.tile(spread, len(self.eta))
-            # In units of τ the prior is the identity, and the data can only shrink it.
-            unexplained = np.linalg.inv(np.outer(tau, tau) * curvature + np.eye(len(tau)))
-            self.covariance = np.outer(tau, tau) * unexplained
-            eta = np.reshape(self.covariance @ pull, shape)
-            gamma = np.sum(self.covariance * curvature, axis=1).reshape(shape).sum(axis=0)
-            spread = np.sqrt(np.sum(eta**2, axis=0) / gamma.clip(min=TINY))
-            spread = np.maximum(spread, LEAST_SPREAD * resolution)
-        self.n_determined = gamma.sum()
-        return eta
+        self.effects = estimate_spread(
+            curvature=slopes.T @ slopes,
+            pull=-slopes.T @ (residuals - slopes @ eta.ravel()),
+            sizes=np.maximum(np.abs(point.vector[unknowns.varying_entries]), guesses),
+            first=np.abs(eta).max(axis=0),
+        )
+        self.eta_step = self.effects.deviations - eta
+        self.x_step = moves[:, 0] + self.x_by_eta @ self.eta_step.ravel()
 
     def chi_square(self, point: Evaluation, eta: np.ndarray) -> float:
         """Return what the step minimises, with this model's noise and τ."""
         residuals = self.misfit.whitened_residuals(point, self.sd, self.alpha)
-        return residuals @ residuals + np.sum((eta / self.spread) ** 2)
+        return residuals @ residuals + np.sum((eta / self.effects.spread) ** 2)
 
 
 def _descend(
@@ -264,7 +240,8 @@ def with_spread(
     alpha = trained.fit.alpha if spec.has_network else 0.0
 
     # That fit took η as known, and so did not count the values that were spent on it.
-    spent = _MixedModel(trained.misfit, trained.end, eta, alpha, posterior.noise, held).n_determined
+    first = _MixedModel(trained.misfit, trained.end, eta, alpha, posterior.noise, held)
+    spent = first.effects.n_determined
     spare = np.sum(1 - trained.fit.leverages)
     factors = np.where(np.isnan(given_noise), np.sqrt(spare / max(spare - spent, 1)), 1.0)
     noise = posterior.noise * factors
@@ -274,12 +251,12 @@ def with_spread(
     ]
 
     model = _MixedModel(trained.misfit, trained.end, eta, alpha, noise, held)
-    tau = np.tile(model.spread, len(eta))
-    eta_root = tau[:, None] * symmetric_root(model.covariance / np.outer(tau, tau))
+    tau = np.tile(model.effects.spread, len(eta))
+    eta_root = tau[:, None] * symmetric_root(model.effects.covariance / np.outer(tau, tau))
     root = np.hstack([factors.max() * posterior.root, model.x_by_eta @ eta_root])
     own_spec = replace(spec, supplies=trained.misfit.unknowns.spec.supplies)
     return Outcome(
         replace(trained, misfit=trained.misfit.changed(spec=own_spec)),
         replace(posterior, root=root, noise=noise, noise_parts=noise_parts),
-        run_to_run=RunToRun(model.spread, eta, eta_root.reshape(*eta.shape, -1)),
+        run_to_run=RunToRun(model.effects.spread, eta, eta_root.reshape(*eta.shape, -1)),
     )

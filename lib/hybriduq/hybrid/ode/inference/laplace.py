@@ -14,13 +14,18 @@ the fit assumed.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg, signal, special
+from scipy import linalg, signal
 
 from hybriduq.covariance import PrincipalAxes, principal_axes, symmetric_root
 from hybriduq.hybrid.curvature import weight_posterior
 from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY, Measurements
 from hybriduq.hybrid.ode.estimation.training_run import Trained
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise, LinearisedFit, relative_noise
+from hybriduq.hybrid.ode.inference.noise import (
+    ColumnNoise,
+    LinearisedFit,
+    differ_in_noise,
+    relative_noise,
+)
 
 #: A direction is undetermined if its singular value, with J's columns of length 1, is below this.
 LEAST_SINGULAR_VALUE = 2e-5
@@ -37,8 +42,10 @@ RESOLUTION = 1e-10
 OVERWHELMING = 1e6
 #: Entries that are this close to perfect correlation count as one when they are given.
 ROUND_OFF = 1e-9
-#: The columns of an unweighted fit differ in noise if Bartlett's test gives a lower probability.
-SIGNIFICANCE = 1e-3
+#: A prediction feels an entry if doubling that entry would change it by this share.
+FELT = 1e-4
+#: The effects of an undetermined direction's entries cancel if less than this share is left.
+CANCELLED = 1e-2
 #: A column's noise is at least this share of the pooled noise, so that its logarithm is finite.
 LEAST_NOISE = 1e-10
 
@@ -97,20 +104,45 @@ class LaplacePosterior:
         np.fill_diagonal(correlation, 1)
         return correlation
 
+    @property
+    def whole_root(self) -> np.ndarray:
+        """The root with the undetermined directions, as if each parameter's size were its SD."""
+        return np.hstack([self.root, self.loose])
+
     def sd(self, slopes: np.ndarray) -> np.ndarray:
         """Return the SD of quantities whose derivatives by the vector are ``slopes (..., K)``."""
-        return np.linalg.norm(slopes @ np.hstack([self.root, self.loose]), axis=-1)
+        return np.linalg.norm(slopes @ self.whole_root, axis=-1)
+
+    def is_unbounded(
+        self, slopes: np.ndarray, values: np.ndarray, vector: np.ndarray
+    ) -> np.ndarray:
+        """Return where a quantity changes along a direction that the data do not determine.
+
+        It does if it depends on an undetermined entry, and the other entries do not make up for
+        that. Its ``values`` over time have the shape ``(n_rows,)``, and its ``slopes`` by the
+        fitted ``vector`` ``(n_rows, K)``.
+        """
+        if not self.loose.size:
+            return np.zeros(len(values), bool)
+        entries = np.flatnonzero(self.undetermined)
+        effects, steps = np.abs(slopes[:, entries]), np.abs(self.loose[entries])
+        sizes = np.maximum(np.abs(vector[entries]), steps.max(axis=1))
+        is_felt = effects @ sizes > FELT * np.abs(values).max()
+        one_by_one = np.linalg.norm(effects @ steps, axis=1)
+        together = np.linalg.norm(slopes @ self.loose, axis=1)
+        return is_felt & (together > CANCELLED * one_by_one.max())
 
     def draws(self, members: np.ndarray, seed: int) -> np.ndarray:
         """Return the members' deviations from the fitted vector. A member's never changes."""
-        shape = members.max() + 1, self.root.shape[1]
-        normal = np.random.default_rng(seed).standard_normal(shape)
-        return (normal @ self.root.T)[members]
+        root = self.whole_root
+        normal = np.random.default_rng(seed).standard_normal((members.max() + 1, root.shape[1]))
+        return (normal @ root.T)[members]
 
     def given(self, deviations: np.ndarray, entries: list[int], values: np.ndarray) -> np.ndarray:
         """Condition ``deviations (n_draws, K)`` on some entries' deviations being ``values``."""
-        sd = np.linalg.norm(self.root[entries], axis=1).clip(min=TINY)
-        gain = self.root @ np.linalg.pinv(self.root[entries] / sd[:, None], ROUND_OFF)
+        root = self.whole_root
+        sd = np.linalg.norm(root[entries], axis=1).clip(min=TINY)
+        gain = root @ np.linalg.pinv(root[entries] / sd[:, None], ROUND_OFF)
         surprise = (values - deviations[:, entries]) / sd
         return deviations + surprise @ gain.T
 
@@ -243,9 +275,7 @@ def _noise_of_columns(trained: Trained, leverages: np.ndarray) -> np.ndarray:
     freedom = np.bincount(measured.output, 1 - leverages).clip(min=0.5)
     variance = np.bincount(measured.output, fit.residuals**2) / freedom
     variance = np.maximum(variance, (LEAST_NOISE * pooled) ** 2)
-    statistic = freedom @ np.log(np.average(variance, weights=freedom) / variance)
-    probability = special.chdtrc(len(pooled) - 1, statistic)
-    return np.sqrt(variance) if probability < SIGNIFICANCE else pooled
+    return np.sqrt(variance) if differ_in_noise(variance, freedom) else pooled
 
 
 def _sandwich_factor(

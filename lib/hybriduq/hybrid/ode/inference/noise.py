@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import linalg, special
+from scipy import special
+
+from hybriduq.covariance import column_space
 
 #: The ratios of the absolute part to the relative part, at a typical value, that are compared.
 RATIOS = np.geomspace(1e-4, 10, 26)
@@ -21,8 +23,12 @@ RATIOS = np.geomspace(1e-4, 10, 26)
 ABSOLUTE_SHARES = np.append(RATIOS**2 / (1 + RATIOS**2), 1.0)
 #: Constant noise is mistaken for relative noise with this probability.
 FALSE_ALARMS = 0.01
+#: Columns with equal noise are mistaken for columns that differ with this probability.
+SIGNIFICANCE = 1e-3
 #: Estimating the noise and refitting with it alternate this many times.
 ROUNDS = 5
+#: It takes longer to free a precise column from the error that a noisy one has put into the fit.
+ROUNDS_FOR_COLUMNS = 20
 #: An output needs this many more values than the fit spends on it, for two parts to be told apart.
 LEAST_FREEDOM = 4
 #: A combination of parameters with a smaller singular value absorbs nothing.
@@ -90,19 +96,33 @@ def relative_noise(fit: LinearisedFit, redundancy: float) -> list[ColumnNoise] |
     return noise if probability < FALSE_ALARMS else None
 
 
-def _estimate(fit: LinearisedFit, shares: np.ndarray) -> tuple[list[ColumnNoise], float]:
+def refitted_noise(
+    values: np.ndarray, residuals: np.ndarray, output: np.ndarray, slopes: np.ndarray
+) -> np.ndarray:
+    """Return each output's constant noise, as a weighted fit would find it. See `LinearisedFit`."""
+    fit = LinearisedFit(values, residuals, output, slopes, spare=np.ones(len(values)))
+    noise, _ = _estimate(fit, ABSOLUTE_SHARES[-1:], ROUNDS_FOR_COLUMNS)
+    return np.array([column.absolute for column in noise])
+
+
+def differ_in_noise(variance: np.ndarray, freedom: np.ndarray) -> bool:
+    """Whether Bartlett's test finds that these estimates of the columns' variances differ."""
+    statistic = freedom @ np.log(np.average(variance, weights=freedom) / variance)
+    return bool(special.chdtrc(len(variance) - 1, statistic) < SIGNIFICANCE)
+
+
+def _estimate(
+    fit: LinearisedFit, shares: np.ndarray, rounds: int = ROUNDS
+) -> tuple[list[ColumnNoise], float]:
     """Return the likeliest noise among the absolute ``shares``, and -2 ln of its likelihood."""
-    lengths = np.linalg.norm(fit.slopes, axis=0)
-    basis = fit.slopes[:, lengths > 0] / lengths[lengths > 0]
-    if basis.size:
-        basis = linalg.orth(basis, LEAST_SINGULAR_VALUE)
+    basis = column_space(fit.slopes, LEAST_SINGULAR_VALUE)
     outputs = [fit.output == output for output in range(fit.output.max() + 1)]
     floors = [_detection_noise(fit.values[own]) for own in outputs]
 
     residuals = fit.residuals
     leverages = np.sum(basis**2, axis=1)
     sd = np.empty(len(residuals))
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         fitted = fit.values + residuals
         freedom = (fit.spare - leverages).clip(min=0)
         noise = [

@@ -19,7 +19,7 @@ from scipy import optimize, special
 
 from hybriduq.hybrid.objective import FIRST_ALPHA
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation
-from hybriduq.hybrid.ode.inference.refitting import Refitter
+from hybriduq.hybrid.ode.inference.refitting import Refit, Refitter
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 
 # Each of these is a multiple of the τ at which the interval ends.
@@ -38,6 +38,8 @@ SHORTEST_STEP = 1e-8  # as a share of the value
 ACCURACY = 1e-3  # of the interval's ends, as a share of a step
 #: A profile that falls by this much in χ² has found a better fit.
 BETTER = 1.0
+#: It is then traced again about that fit, at most this many times.
+MOST_RESTARTS = 3
 #: Values that span this factor are drawn on a logarithmic axis.
 WIDE = 30
 
@@ -51,7 +53,7 @@ class Profile:
     name
         The estimated quantity.
     estimate
-        Its fitted value.
+        Its fitted value, or that of a better fit which the profile has met.
     level
         The confidence level.
     interval
@@ -109,27 +111,59 @@ def trace_profile(fitted: FittedModel, history: pd.DataFrame, name: str, level: 
         raise ValueError("No measurement is left over to judge the noise. Give sigma in the fit.")
 
     alpha = history["alpha"].iloc[-1] if "alpha" in history else FIRST_ALPHA  # Adam has none
-    walk = _Walk(fitted, Refitter(fitted, alpha), entry, level)
+    refitter = Refitter(fitted, alpha)
+    best = first = refitter.minimised(refitter.fitted_point, held=[entry])
+    assert first is not None
     lower, upper = fitted.unknowns.limits[:, entry]
-    interval = walk.end(-1, lower), walk.end(+1, upper)
+    for _ in range(1 + MOST_RESTARTS):
+        if best is None:
+            break
+        # Estimated noise shrinks with the misfit.
+        is_rescaled = best is not first and np.isfinite(fitted.uncertainty.freedom)
+        noise_share = np.sqrt(best.chi_square / first.chi_square) if is_rescaled else 1.0
+        walk = _Walk(fitted, refitter, best, entry, level, noise_share)
+        interval = walk.end(-1, lower), walk.end(+1, upper)
+        best = walk.better_fit()
+
+    if walk.best is not first:
+        better = dict(zip(labels, walk.best.point.vector.tolist(), strict=False))
+        warnings.warn(
+            f"The profile found a better fit, and gives the interval about that. Fit the model "
+            f"again from {better}.",
+            stacklevel=4,
+        )
+    for value in walk.failures:
+        warnings.warn(
+            f"The profile of {name!r} cannot be followed beyond {value:.6g}, where the model "
+            "cannot be solved. That end of the interval is left open.",
+            stacklevel=4,
+        )
 
     table = pd.DataFrame([row.vector[: len(labels)] for row in walk.points.values()], None, labels)
     table.insert(0, "delta_chi2", [walk.rises[value] for value in walk.points])
     table.insert(0, name, table.pop(name))
     table = table.sort_values(name, ignore_index=True)
-    if table["delta_chi2"].min() < -BETTER:
-        better = table.loc[table["delta_chi2"].idxmin(), labels].to_dict()
-        warnings.warn(f"The profile found a better fit. Fit again from {better}.", stacklevel=4)
     return Profile(name, walk.estimate, level, interval, walk.critical**2, table)
 
 
 class _Walk:
-    """Follows the valley of best fits away from an estimate, and remembers where it has been."""
+    """Follows the valley of best fits away from an estimate, and remembers where it has been.
 
-    def __init__(self, fitted: FittedModel, refitter: Refitter, entry: int, level: float) -> None:
+    It starts from ``best``, whose noise is ``noise_share`` times that of the ``fitted`` model.
+    """
+
+    def __init__(
+        self,
+        fitted: FittedModel,
+        refitter: Refitter,
+        best: Refit,
+        entry: int,
+        level: float,
+        noise_share: float,
+    ) -> None:
         posterior, unknowns = fitted.uncertainty, fitted.unknowns
-        self.refitter, self.entry, self.name = refitter, entry, unknowns.labels[entry]
-        self.estimate = float(fitted.vector[entry])
+        self.refitter, self.best, self.entry = refitter, best, entry
+        self.estimate = float(best.point.vector[entry])
         self.critical = float(special.stdtrit(posterior.freedom, (1 + level) / 2))
 
         error, self.widening = posterior.standard_errors[entry], 1.0
@@ -137,17 +171,23 @@ class _Walk:
             error = refitter.linear_error(entry)
         elif np.isfinite(error):
             self.widening = error / refitter.linear_error(entry)
+        self.widening *= noise_share
         # An estimate may have run to zero or to infinity, so the guess is a yardstick too.
         usual = unknowns.usual_sizes(refitter.fitted_point.solution.size)[entry]
         size = max(abs(self.estimate), usual / FURTHEST)
         self.shortest, self.longest = min(size, usual) / FURTHEST, max(size, usual) * FURTHEST
         self.first_step = RISE * self.critical * min(error, max(size, usual))
 
-        best = refitter.holding(entry, self.estimate, refitter.fitted_point)
-        assert best is not None
-        self.least_chi_square = best.chi_square
         self.points: dict[float, Evaluation] = {self.estimate: best.point}
         self.rises = {self.estimate: 0.0}
+        self.failures: list[float] = []
+
+    def better_fit(self) -> Refit | None:
+        """Return the bottom of a deeper valley than the start's, if the walk has entered one."""
+        lowest = min(self.rises, key=self.rises.__getitem__)
+        if self.rises[lowest] > -BETTER:
+            return None
+        return self.refitter.minimised(self.points[lowest], held=[])
 
     def height(self, value: float, origin: float) -> float:
         """Return τ over its critical value, refitting from the point at ``origin`` if need be."""
@@ -155,7 +195,7 @@ class _Walk:
             refit = self.refitter.holding(self.entry, value, self.points[origin])
             if refit is None:
                 return np.inf
-            rise = (refit.chi_square - self.least_chi_square) / self.widening**2
+            rise = (refit.chi_square - self.best.chi_square) / self.widening**2
             if rise > (TOO_FAR * self.critical) ** 2:
                 return np.sqrt(rise) / self.critical  # perhaps only from too distant a start
             self.points[value], self.rises[value] = refit.point, rise
@@ -191,13 +231,12 @@ class _Walk:
             step *= max(RISE / max(next_height - height, RISE / MOST_GROWTH), LEAST_GROWTH)
             value, height = next_value, next_height
 
-        if crossing is None:
-            warnings.warn(
-                f"The profile of {self.name!r} cannot be followed beyond {value:.6g}, where the "
-                "model fails or its misfit jumps. The interval ends there.",
-                stacklevel=5,
-            )
-        return float(value) if crossing is None else crossing
+        if crossing is not None:
+            return crossing
+        if TOO_FAR < next_height < np.inf:  # the misfit jumps
+            return float(value)
+        self.failures.append(float(value))
+        return float(bound)
 
     def _crossing(self, inside: float, outside: float) -> float:
         """Return the value between these two at which τ is critical."""

@@ -22,7 +22,7 @@ TOLERANCE = 1e-5
 
 @dataclass(frozen=True)
 class Refit:
-    """The best ``point`` with one estimate held, and its ``chi_square``."""
+    """The best ``point`` of a refit, and its ``chi_square``."""
 
     point: Evaluation
     chi_square: float
@@ -81,10 +81,12 @@ class Refitter:
         vector[entry] = value
         of_priors, _ = self._misfit.unknowns.prior_residuals(vector)
         start = self._misfit.trial(vector, near) if np.isfinite(of_priors).all() else None
-        if start is None:
-            return None
+        return self.minimised(start, held=[entry]) if start else None
+
+    def minimised(self, start: Evaluation, held: list[int]) -> Refit | None:
+        """Refit all but the ``held`` entries. Return None if that fails."""
         coordinates = _search.choose_coordinates(self._misfit, start)
-        coordinates.limits[:, entry] = value
+        coordinates.limits[:, held] = start.vector[held]
         try:
             run = Run(self._misfit, start)
             fit = _search.minimise(self._problem(run), coordinates, MOST_ITERATIONS)

@@ -10,8 +10,10 @@ from scipy.special import stdtrit
 
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment
+from hybriduq.hybrid.ode.data.measurements import collect_measurements
 from hybriduq.hybrid.ode.definition.user_functions import Values
 from hybriduq.hybrid.ode.estimation.misfit import Misfit
+from hybriduq.hybrid.ode.estimation.new_run import NewRun
 from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
 from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior
@@ -38,7 +40,11 @@ class FittedModel:
     run_to_run
         How the parameters in ``varies`` differ between runs. The vector holds their means.
     experiments
-        Those that it was fitted to.
+        Those that it was fitted to, as they were given.
+    outliers
+        The positions, among their measured values, of those that the fit left out.
+    new_run
+        How another run may differ from them.
     """
 
     unknowns: Unknowns
@@ -48,6 +54,8 @@ class FittedModel:
     never_negative: tuple[str, ...] = ()
     run_to_run: RunToRun | None = None
     experiments: list[Experiment] = field(default_factory=list)
+    outliers: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    new_run: NewRun | None = None
 
     @property
     def estimates(self) -> np.ndarray:
@@ -61,24 +69,54 @@ class FittedModel:
             raise ValueError("The model is not fitted yet. Call fit first.")
         return self.posterior
 
+    @property
+    def used_experiments(self) -> list[Experiment]:
+        """The fitted experiments, with blanks in place of the outliers."""
+        if not len(self.outliers):
+            return self.experiments
+        measured = collect_measurements(self.unknowns.spec, self.experiments)
+        return measured.blanked(
+            self.experiments, np.isin(range(len(measured.values)), self.outliers)
+        )
+
     def misfit(self) -> Misfit:
         """Return the misfit to the fitted experiments, with any ``varies`` at their means."""
-        return Misfit.of(self.unknowns, self.experiments)
+        return Misfit.of(self.unknowns, self.used_experiments)
 
     def of_run(self, index: int | None) -> "FittedModel":
         """Return the model of the fitted experiment ``index``, or with None that of a new run."""
-        if self.run_to_run is None:
+        if self.run_to_run is None and self.new_run is None:
             return self
-        vector, root = self.vector.copy(), self.uncertainty.root.copy()
-        entries = self.unknowns.varying_entries
+        posterior, vector = self.uncertainty, self.vector.copy()
         if index is None:
-            own_changes = np.eye(len(vector))[:, entries] * self.run_to_run.spread_of_new_run
-            root = np.hstack([root, own_changes])
-        else:
+            posterior = self._posterior_of_new_run()
+        elif self.run_to_run:
+            entries, root = self.unknowns.varying_entries, posterior.root.copy()
             vector[entries] += self.run_to_run.deviations[index]
             root[entries, -self.run_to_run.deviations.size :] += self.run_to_run.root[index]
-        posterior = replace(self.uncertainty, root=root)
-        return replace(self, vector=vector, posterior=posterior, run_to_run=None)
+            posterior = replace(posterior, root=root)
+        return replace(self, vector=vector, posterior=posterior, run_to_run=None, new_run=None)
+
+    def _posterior_of_new_run(self) -> LaplacePosterior:
+        """Return the posterior with a further direction for each quantity that differs by run.
+
+        A new run starts at the mean of the fitted starts, so its direction moves all of those.
+        """
+        posterior, spread = self.uncertainty, {}
+        if self.run_to_run:
+            varies = self.unknowns.spec.varies
+            spread = dict(zip(varies, self.run_to_run.spread_of_new_run, strict=True))
+        if self.new_run:
+            spread |= self.new_run.spread
+            posterior = replace(
+                posterior,
+                noise_parts=self.new_run.noise_parts,
+                autocorrelation=self.new_run.autocorrelation,
+            )
+        directions = np.zeros((len(self.vector), len(spread)))
+        for column, (name, sd) in enumerate(spread.items()):
+            directions[np.flatnonzero(np.array(self.unknowns.names) == name), column] = sd
+        return replace(posterior, root=np.hstack([posterior.root, directions]))
 
     def initial_values(
         self, experiment: Experiment, index: int | None
@@ -162,7 +200,8 @@ def predict_experiment(
         student_t = stdtrit(fitted.uncertainty.freedom, (1 + level) / 2)
         from_samples = np.linalg.norm(by_state * initial_sd[uncertain], axis=-1)
         sds = np.hypot(fitted.uncertainty.sd(by_vector), from_samples)
-        for name, sd in zip(values, sds.T, strict=True):
+        for name, sd, slopes in zip(values, sds.T, by_vector.swapaxes(0, 1), strict=True):
+            sd[fitted.uncertainty.is_unbounded(slopes, values[name], fitted.vector)] = np.inf
             if name in noise:
                 sd = np.hypot(sd, noise[name].sd(values[name], experiment.stated_sd(name)))
             half_width = student_t * sd

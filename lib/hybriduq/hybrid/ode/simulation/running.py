@@ -98,17 +98,14 @@ def _with_inputs_as_carried_out(
 def _with_own_start(fitted: FittedModel, experiment: Experiment) -> tuple[FittedModel, Experiment]:
     """Return the model whose vector holds this run's uncertain initial values, and no other's."""
     unknowns, spec, posterior = fitted.unknowns, fitted.unknowns.spec, fitted.uncertainty
-    root = np.hstack([posterior.root, posterior.loose])
+    root = posterior.whole_root
     if np.isnan(root).any():
         raise ValueError("The fit could not judge the noise, so it cannot weigh given. Give sigma.")
     initial, initial_by_vector = fitted.initial_values(experiment, None)
 
-    # A start is as uncertain as its first sample, or else as the fitted runs' starts differ.
+    # A start is as uncertain as its first sample. The root holds how the fitted starts differ.
     sd = np.array([experiment.initial_sd.get(name, 0.0) for name in spec.states])
     is_estimated = initial_by_vector.any(axis=1)
-    if len(unknowns.initial) > 1:
-        _, _, starts = unknowns.unpack(fitted.vector)
-        sd = np.where(is_estimated, starts.std(axis=0, ddof=1), sd)
     is_free = is_estimated | (sd > 0)
 
     shared = slice(unknowns.n_initial, None)
