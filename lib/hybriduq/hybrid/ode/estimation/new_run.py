@@ -108,8 +108,8 @@ def _spread_of_starts(trained: Trained, posterior: LaplacePosterior) -> dict[str
 class _LinearisedRuns:
     """The residuals r + J η of each run, if its parameters deviate from the common ones by η.
 
-    Rows are divided by their ``sd``. Whatever a run's estimated start can imitate is taken out of both
-    r and J, and whatever the common parameters can is taken out of r.
+    Rows are divided by their ``sd``. Whatever a run's estimated start can imitate is taken out of
+    both r and J, and whatever the common parameters can is taken out of r.
     """
 
     def __init__(self, trained: Trained, sd: np.ndarray) -> None:
