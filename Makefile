@@ -17,6 +17,8 @@ test: .venv/.test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	@# Each notebook's process would compile these again where PYTHONDONTWRITEBYTECODE is set.
+	$(BIN)/python -m compileall -q lib notebooks
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 lab: .venv/.notebooks
