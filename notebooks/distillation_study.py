@@ -1,5 +1,7 @@
 """The slow studies of notebooks 3_1 to 3_3, and the paper's figures that they are set beside."""
 
+from __future__ import annotations  # so that naming hq.PolyMLP does not load torch
+
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from itertools import product
