@@ -60,6 +60,7 @@ def plan(notebooks: Sequence[Notebook], options: argparse.Namespace) -> tuple[li
             notebook,
             (notebook.smoke if options.smoke else {}) | study | typed[notebook.name],
             folder / "work" / notebook.name,
+            is_smoke=options.smoke,
         )
         for notebook in notebooks
     ]

@@ -1,6 +1,7 @@
 import functools
 import http.server
 import os
+import sys
 import threading
 
 import pytest
@@ -9,6 +10,8 @@ import pytest
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ[name] = "1"
 os.environ["MPLBACKEND"] = "agg"
+# As in compendium/execution.py: nbformat would spend over two seconds on this optional grammar.
+sys.modules["rfc3987_syntax"] = None
 
 
 @pytest.fixture

@@ -58,6 +58,10 @@ STYLE: dict[Any, Any] = {
     "ytick.labelsize": 7,
     "ytick.major.width": 0.6,
 }
+#: Journals ask for 300 dpi and TrueType (Type 42) fonts, and refuse matplotlib's Type 3.
+_FOR_PRINT: dict[Any, Any] = {"savefig.dpi": 300, "pdf.fonttype": 42}
+#: Without this, matplotlib would place a draft's panels anew for each file.
+_FOR_DRAFTS: dict[Any, Any] = {"figure.constrained_layout.use": False}
 
 
 def use_style() -> None:
@@ -65,7 +69,7 @@ def use_style() -> None:
     mpl.rcParams.update(STYLE)
 
 
-def save(figure: Figure, stem: str | Path) -> list[Path]:
+def save(figure: Figure, stem: str | Path, *, draft: bool = False) -> list[Path]:
     """Write a PDF and a PNG (300 dpi). The same figure gives the same bytes.
 
     Parameters
@@ -74,12 +78,18 @@ def save(figure: Figure, stem: str | Path) -> list[Path]:
         The figure, drawn at its final size.
     stem
         The files' path without a suffix. Missing folders are made.
+    draft
+        Whether to save time in place of print quality. The files then have the screen's resolution
+        and matplotlib's default fonts, and the figure's layout is computed once and then fixed.
     """
     pdf, png = Path(f"{stem}.pdf"), Path(f"{stem}.png")
     pdf.parent.mkdir(parents=True, exist_ok=True)
-    with mpl.rc_context({"pdf.fonttype": 42}):  # journals refuse Type 3 fonts
-        figure.savefig(pdf, metadata={"CreationDate": None}, dpi=300)
-    figure.savefig(png, dpi=300)
+    with mpl.rc_context(_FOR_DRAFTS if draft else _FOR_PRINT):
+        if draft and (engine := figure.get_layout_engine()):
+            engine.execute(figure)
+            figure.set_layout_engine(None)
+        figure.savefig(pdf, metadata={"CreationDate": None})
+        figure.savefig(png)
     return [pdf, png]
 
 

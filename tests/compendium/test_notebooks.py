@@ -3,8 +3,9 @@
 import ast
 import json
 import re
+import runpy
 import shutil
-import subprocess
+import signal
 import sys
 from pathlib import Path
 
@@ -25,16 +26,24 @@ def tagged(path, tag):
     return [cell for cell in nbformat.read(path, 4).cells if tag in cell.metadata.get("tags", [])]
 
 
-def smoke_run(root, name):
-    """Return what the run printed, and the folder of its results."""
-    command = [sys.executable, root / "run_all.py", "--smoke", name]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout, Path(re.search("results are in (.*)", done.stdout)[1])
+@pytest.fixture
+def smoke_run(monkeypatch, capsys):
+    """Runs run_all.py in this process, which has its imports already. The notebook gets its own."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # Ctrl-C must go on reaching pytest
+
+    def run(root, name):
+        """Return what the run printed, and the folder of its results."""
+        monkeypatch.setattr(sys, "argv", ["run_all.py", "--smoke", name])
+        status = runpy.run_path(str(root / "run_all.py"))["main"]()
+        printed, errors = capsys.readouterr()
+        assert status == 0, errors
+        return printed, Path(re.search("results are in (.*)", printed)[1])
+
+    return run
 
 
 @every_notebook
-def test_smoke_run(path):
+def test_smoke_run(smoke_run, path):
     if path.stem == "4_2_measured_data" and HAS_MEASURED_DATA:
         pytest.skip("it runs after `make data` in the next test")
     _, folder = smoke_run(ROOT, path.stem)
@@ -42,7 +51,7 @@ def test_smoke_run(path):
 
 
 @pytest.mark.skipif(not HAS_MEASURED_DATA, reason="the measured files have not been fetched")
-def test_make_data_gives_4_2_all_its_files(server, tmp_path, monkeypatch):
+def test_make_data_gives_4_2_all_its_files(smoke_run, server, tmp_path, monkeypatch):
     address, served = server
     for name, source in datasets.SOURCES.items():
         (served / source.address).parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 import nbformat
 import pandas as pd
 import pytest
+from matplotlib.image import imread
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from hybriduq.compendium import catalogue
@@ -29,15 +30,40 @@ ax.plot(range(n))
 chapter.figure(figure, "fig01", pd.DataFrame({"x": range(n)}))
 chapter.claim("Three points", "3", str(n), holds=n == 3)
 """
+#: The same, but the environment can move a number, or make the notebook skip its work.
+DRAW_OR_SKIP = """
+import os
+x = [0, 1 + float(os.environ.get("SHIFT", 0)), 2]
+if "ABSENT" in os.environ:
+    chapter.skip("No file.")
+else:""" + DRAW.replace("range(n)", "x").replace("\n", "\n    ")
 
 
-@pytest.fixture
-def root(tmp_path):
-    root = tmp_path / "a {compendium}"
+def empty_compendium(parent):
+    root = parent / "a {compendium}"
     for folder in ("notebooks", "data"):
         (root / folder).mkdir(parents=True)
     shutil.copy(RUN_ALL, root)
     return root
+
+
+@pytest.fixture
+def root(tmp_path):
+    return empty_compendium(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    root = empty_compendium(tmp_path_factory.mktemp("first"))
+    write(root, "1_1_a", DRAW_OR_SKIP)
+    assert run(root).returncode == 0
+    return root
+
+
+@pytest.fixture
+def published(first_run, tmp_path):
+    """A compendium whose one notebook has been run with its defaults."""
+    return shutil.copytree(first_run, tmp_path / first_run.name)
 
 
 def write(root, name, *sources, parameters="n = 3\nseed = 0\nlabel = ''"):
@@ -72,9 +98,8 @@ def results(done):
     return Path(re.search(r"results are in (.*)", done.stdout)[1])
 
 
-def test_a_full_run_publishes_the_same_bytes_each_time(root):
-    write(root, "1_1_a", DRAW)
-    assert run(root).returncode == 0
+def test_a_full_run_publishes_the_same_bytes_each_time(published):
+    root = published
     first = committed(root)
     assert {path.name for path in first} == {
         *("fig01.pdf", "fig01.png", "fig01.csv", "claims.csv", "manifest.json", "1_1_a.ipynb"),
@@ -103,10 +128,8 @@ def test_a_conclusion_that_does_not_hold_fails_only_the_default_run(root):
     assert "does not hold in this run" in (results(changed) / "notebooks/1_1_a.ipynb").read_text()
 
 
-def test_a_rerun_replaces_only_what_it_did_not_reproduce(root):
-    shifted = DRAW.replace("range(n)", "[0, 1 + float(os.environ['SHIFT']), 2]")
-    write(root, "1_1_a", "import os", shifted)
-    run(root, SHIFT="0")
+def test_a_rerun_replaces_only_what_it_did_not_reproduce(published):
+    root = published
     first = committed(root)
     assert re.search(r"1_1_a +1 +0\.05%  reproduced", run(root, SHIFT="0.001").stdout)
     assert committed(root) == first
@@ -114,13 +137,16 @@ def test_a_rerun_replaces_only_what_it_did_not_reproduce(root):
     assert pd.read_csv(root / "figures/paper/fig01.csv").x[1] == 1.1
 
     drawn = (root / "figures/paper/fig01.png").read_bytes()
-    write(root, "1_1_a", "import os", shifted.replace("ax.plot", "ax.stairs"))
+    write(root, "1_1_a", DRAW_OR_SKIP.replace("ax.plot", "ax.stairs"))
     assert "0.00%  edited" in run(root, SHIFT="0.1").stdout
     assert (root / "figures/paper/fig01.png").read_bytes() != drawn
 
 
-@pytest.mark.parametrize(("arguments", "rows"), [(["--smoke"], 2), (["-p", "n", "5", "1_1"], 5)])
-def test_smoke_and_overridden_runs_write_elsewhere(root, arguments, rows):
+@pytest.mark.parametrize(
+    ("arguments", "rows", "is_for_print"),
+    [(["--smoke"], 2, False), (["-p", "n", "5", "1_1"], 5, True)],
+)
+def test_smoke_and_overridden_runs_write_elsewhere(root, arguments, rows, is_for_print):
     write(root, "1_1_a", DRAW)
     before = committed(root)
     done = run(root, *arguments)
@@ -128,6 +154,10 @@ def test_smoke_and_overridden_runs_write_elsewhere(root, arguments, rows):
     assert committed(root) == before
     assert len(pd.read_csv(results(done) / "figures/paper/fig01.csv")) == rows
     assert pd.read_csv(results(done) / "figures/claims.csv").verdict[0] == "differs"
+    assert b"image/png" in (results(done) / "notebooks/1_1_a.ipynb").read_bytes()
+    pdf, png = (results(done) / f"figures/paper/fig01.{suffix}" for suffix in ("pdf", "png"))
+    assert (b"/Type3" not in pdf.read_bytes()) == is_for_print
+    assert (imread(png).shape[1] == 3.5 * 300) == is_for_print
 
 
 def test_failures_are_named_and_the_other_notebooks_finish(root):
@@ -207,10 +237,8 @@ def test_an_edit_made_during_the_run_is_kept(root):
     assert (root / "notebooks/1_1_a.ipynb").read_text() == "edited"
 
 
-def test_skipped_work_keeps_its_figures_claims_and_outputs(root):
-    part = "import os\nif 'ABSENT' in os.environ:\n    chapter.skip('No file.')\nelse:"
-    write(root, "1_1_a", part + DRAW.replace("\n", "\n    "))
-    run(root)
+def test_skipped_work_keeps_its_figures_claims_and_outputs(published):
+    root = published
     before = committed(root)
     assert "skipped: No file." in run(root, ABSENT="1").stdout
     assert committed(root) == before

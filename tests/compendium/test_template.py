@@ -61,7 +61,7 @@ def template(tmp_path, monkeypatch):
         (tmp_path / folder).mkdir()
     monkeypatch.chdir(tmp_path / "notebooks")
     monkeypatch.syspath_prepend(NOTEBOOKS)
-    monkeypatch.setattr(plots, "save", lambda figure, stem: [])  # rendering takes most of the time
+    monkeypatch.setattr(plots, "save", lambda *_, **__: ["", ""])  # drawing takes most of the time
     for name in (CALLER_VARIABLE, OUTPUT_VARIABLE):
         monkeypatch.delenv(name, raising=False)
 

@@ -11,7 +11,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from IPython import get_ipython
-from IPython.display import Markdown, display
+from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
 from hybriduq import plots, tables
@@ -20,6 +20,7 @@ from hybriduq.compendium.answers import ANSWERS, Answer, WrongKindError, plain
 from hybriduq.compendium.layout import (
     CALLER_VARIABLE,
     DEFAULTS_VARIABLE,
+    DRAFT_VARIABLE,
     OUTPUT_VARIABLE,
     RECORD,
     find_root,
@@ -109,7 +110,7 @@ class Chapter:
         return tables.read_table(self.data(file))
 
     def figure(self, figure: Figure, name: str, numbers: pd.DataFrame | None = None) -> None:
-        """Show a figure, and save it as PDF and PNG.
+        """Show a figure, and save it as PDF and PNG. A smoke run makes quick drafts of them.
 
         Parameters
         ----------
@@ -120,10 +121,11 @@ class Chapter:
         numbers
             The plotted numbers, which are saved as a CSV file of the same name.
         """
-        plots.save(figure, self.output / "figures" / self.paper / name)
+        is_draft = bool(os.environ.get(DRAFT_VARIABLE))
+        _, png = plots.save(figure, self.output / "figures" / self.paper / name, draft=is_draft)
         if numbers is not None:
             self.table(numbers, name)
-        display(figure)
+        display(Image(png, alt=captions.describe(figure)) if is_draft else figure)
         plt.close(figure)
 
     def table(self, table: pd.DataFrame, name: str) -> pd.DataFrame:

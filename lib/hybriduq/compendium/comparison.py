@@ -5,13 +5,13 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from hybriduq import plots
 from hybriduq.compendium.answers import Answer, WrongKindError
 from hybriduq.compendium.execution import EXECUTED, Job
 
@@ -47,7 +47,7 @@ def fingerprint(job: Job) -> str:
         for name in re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE):
             if name in unread:
                 sources.append(unread.pop(name).read_text(encoding="utf-8"))
-    sources.append(Path(plots.__file__).read_text(encoding="utf-8"))
+    sources.append(files("hybriduq").joinpath("plots.py").read_text(encoding="utf-8"))
     return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:16]
 
 

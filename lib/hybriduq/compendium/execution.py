@@ -13,7 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from hybriduq.compendium.catalogue import Notebook
-from hybriduq.compendium.layout import CALLER_VARIABLE, DEFAULTS_VARIABLE, OUTPUT_VARIABLE, RECORD
+from hybriduq.compendium.layout import (
+    CALLER_VARIABLE,
+    DEFAULTS_VARIABLE,
+    DRAFT_VARIABLE,
+    OUTPUT_VARIABLE,
+    RECORD,
+)
 
 EXECUTED, _SOURCE, _LOG, _FAILURE = "executed.ipynb", "source.ipynb", "log.txt", "failure.txt"
 
@@ -31,6 +37,12 @@ _ENVIRONMENT = {
     "TQDM_DISABLE": "1",
 }
 
+#: Each kernel runs this first. The libraries make about a million objects, which Python would
+#: search for garbage many times while they load, and again at the exit: over a second in all.
+_LESS_COLLECTING = (
+    "import atexit, gc; gc.set_threshold(50_000); atexit.register(gc.freeze); del atexit, gc"
+)
+
 
 @dataclass
 class Job:
@@ -39,6 +51,7 @@ class Job:
     notebook: Notebook
     parameters: dict[str, Any]
     folder: Path
+    is_smoke: bool = False
     seconds: float = 0.0
     failure: str = ""
 
@@ -83,13 +96,16 @@ def _start(job: Job) -> subprocess.Popen[bytes]:
     job.folder.mkdir(parents=True)
     (job.folder / _SOURCE).write_bytes(job.notebook.content)
     folders = {OUTPUT_VARIABLE: str(job.folder), CALLER_VARIABLE: str(Path.cwd())}
-    defaults = {DEFAULTS_VARIABLE: "" if job.parameters else "1"}
+    flags = {
+        DEFAULTS_VARIABLE: "" if job.parameters else "1",
+        DRAFT_VARIABLE: "1" if job.is_smoke else "",
+    }
     arguments = [str(job.notebook.path.parent), json.dumps(job.parameters)]
     with (job.folder / _LOG).open("wb") as log:
         return subprocess.Popen(
             [sys.executable, "-m", __name__, *arguments],
             cwd=job.folder,
-            env=os.environ | _ENVIRONMENT | folders | defaults,
+            env=os.environ | _ENVIRONMENT | folders | flags,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -123,6 +139,7 @@ def _execute(working_directory: str, parameters: dict[str, Any]) -> None:
 
     logging.disable(logging.WARNING)
     config = Config()
+    started: list[str] = []  # the source of each code cell that has begun
     is_posix = os.name == "posix"
     is_too_long = is_posix and len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER
     with tempfile.TemporaryDirectory(dir="/tmp" if is_too_long else None) as sockets:
@@ -137,6 +154,9 @@ def _execute(working_directory: str, parameters: dict[str, Any]) -> None:
                 kernel_name="python3",
                 cwd=working_directory,
                 progress_bar=False,
+                request_save_on_cell_execute=False,
+                on_cell_execute=lambda cell, cell_index: started.append(cell.source),
+                extra_arguments=[f"--IPKernelApp.exec_lines={_LESS_COLLECTING}"],
                 config=config,
                 coalesce_streams=True,
                 store_widget_state=False,
@@ -148,9 +168,7 @@ def _execute(working_directory: str, parameters: dict[str, Any]) -> None:
             cause = f"{error.ename}: {error.evalue}"
         except DeadKernelError:
             cause = "the kernel died, as it does when memory runs out"
-    cells = [cell for cell in nbformat.read(EXECUTED, 4).cells if cell.cell_type == "code"]
-    started = [cell for cell in cells if cell.metadata.get("papermill", {}).get("start_time")]
-    first_line = started[-1].source.partition("\n")[0]
+    first_line = started[-1].partition("\n")[0]
     Path(_FAILURE).write_text(f"cell {len(started)} ({first_line}): {cause}", encoding="utf-8")
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 OUTPUT_VARIABLE, CALLER_VARIABLE = "HYBRIDUQ_OUTPUT", "HYBRIDUQ_CALLER"
 #: This one is "1" if the run keeps every default parameter, and otherwise empty.
 DEFAULTS_VARIABLE = "HYBRIDUQ_DEFAULTS"
+#: This one is "1" in a smoke run, whose figures are drafts, and otherwise empty.
+DRAFT_VARIABLE = "HYBRIDUQ_DRAFT"
 
 #: The file in the output folder that holds a finished notebook's claims and answers.
 RECORD = "record.json"

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import chardet
-import clevercsv
 import pandas as pd
 from python_calamine import CalamineError, CalamineWorkbook
 
@@ -134,6 +133,8 @@ def _separator(text: str) -> str:
     candidates = ";\t" if commas_in_numbers else ",;\t|"
     if not all("\t" in line for line in numeric or lines):  # between tabs, spaces are padding
         candidates += " "
+    import clevercsv  # here, since it is slow to load and few files need it
+
     dialect = clevercsv.Detector().detect(sample, candidates)
     if dialect is None:
         raise ValueError("its separator is unclear. Pass sep=, such as ',' or ';' or ' '.")
