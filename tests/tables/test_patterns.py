@@ -115,6 +115,7 @@ def test_a_misfit_among_the_data_is_kept_and_announced(read):
         ("name,T,y\nAnna,300,1.2\nBen,300,2.7\nMax,300,1.9\n", 3),
         ("level,T\nmin,301\nmax,352\nmid,327\nmin,301\nmax,352\n", 5),
         ("id,c\nS1,2.1\nS2,3.51\nStd 1,1\n" + "S3,4\nS4,2.2\nS5,7\n" * 2, 9),
+        ("id,T,c\nS1,300,2.1\nS2,300,3.5\nStd 1,300,5\n", 3),
         ("trait,rating\ntaste,4\nsmell,5\nlook,4\noverall,4\n", 4),
         ("id,m\nblank,0.1\n7,2.5\nQC,1\n", 3),
         (NAMES + "NA,1,2\n" + DATA, 6),

@@ -17,6 +17,8 @@ LABEL = re.compile(
 )
 #: The labels of these are also the names of people, of settings and of standards.
 MAY_BE_NAMES = {"min", "max", "std"}
+#: A closing row with such a label, as "Max" or "Std 2", needs more than one number that agrees.
+LIKE_A_SAMPLE = re.compile(r"(?i)min|max|\w+\W*\d")
 #: A summary under any other label is looked for in this many closing rows.
 CLOSING_ROWS = 6
 #: Rounding of the rows above may move a statistic by this share.
@@ -107,7 +109,7 @@ def _is_closing(row: Row, shown: pd.Series, above: pd.DataFrame) -> bool:
     total, mean, sd = above[shown.index].agg(["sum", "mean", "std"]).to_numpy()
     statistics = np.array([total, mean, sd, 100 * sd / mean])
     misfit = np.abs(statistics - shown.to_numpy())
-    if any(SUMMARY.match(cell) and cell[:3].lower() not in ("min", "max") for cell in row.cells):
+    if any(SUMMARY.match(cell) and not LIKE_A_SAMPLE.match(cell) for cell in row.cells):
         return bool(np.any(misfit < ROUNDING * np.abs(statistics)))
     # The chance that a data row agrees to its last digit is that digit over the data's reach.
     last_digit = _last_digits(shown)
