@@ -110,8 +110,8 @@ def _with_own_start(fitted: FittedModel, experiment: Experiment) -> tuple[Fitted
 
     shared = slice(unknowns.n_initial, None)
     vector = np.append(initial[is_free], fitted.vector[shared])
-    own_doubt = np.eye(len(vector), is_free.sum()) * sd[is_free]
-    root = np.hstack([np.vstack([initial_by_vector[is_free] @ root, root[shared]]), own_doubt])
+    of_own_start = np.eye(len(vector), is_free.sum()) * sd[is_free]
+    root = np.hstack([np.vstack([initial_by_vector[is_free] @ root, root[shared]]), of_own_start])
 
     free = [name for name, chosen in zip(spec.states, is_free, strict=True) if chosen]
     spec = replace(spec, estimate=(*free, *unknowns.scales), priors={})

@@ -1,8 +1,8 @@
 """Bayes' rule for the model of one run, given some of its samples.
 
 Before any sample, the run's vector is x = x₀ + R u, where u is standard normal and R is the root of
-the fit's covariance. That includes how runs differ, and any doubt about the initial values. Bayes'
-rule then gives the likeliest u as the minimum of
+the fit's covariance. That includes how runs differ, and the uncertainty of the initial values.
+Bayes' rule then gives the likeliest u as the minimum of
 
     |u|² + Σ (residual / noise)²,
 
