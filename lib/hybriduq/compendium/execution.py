@@ -37,7 +37,7 @@ _ENVIRONMENT = {
     "TQDM_DISABLE": "1",
 }
 
-#: Each kernel runs this first. The libraries make about a million objects, which Python would
+#: Each kernel runs this first. The libraries make a great many objects, which Python would
 #: search for garbage many times while they load, and again at the exit: over a second in all.
 _LESS_COLLECTING = (
     "import atexit, gc; gc.set_threshold(50_000); atexit.register(gc.freeze); del atexit, gc"
