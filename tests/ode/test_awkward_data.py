@@ -64,9 +64,9 @@ def test_a_hybrid_cannot_be_unweighted():
         build(correct=["A"]).fit(run(), sigma="equal")
 
 
-@pytest.mark.parametrize("cells", [{4: 3.0}, {0: 0.1}, {8: 0.9}, {8: 999}, {3: -999, 4: -999}])
+@pytest.mark.parametrize("cells", [{4: 3.0}, {0: 0.1}, {8: 0.9}, dict.fromkeys([3, 4, 8], -999)])
 def test_gross_errors_give_the_fit_of_blank_cells(cells):
-    table = run(times=np.linspace(0, 8, 6 + 3 * len(cells)))
+    table = run()
     model = build(["k", "A"]).fit(changed(table, cells))
     blank = build(["k", "A"]).fit(changed(table, dict.fromkeys(cells, np.nan)))
     pd.testing.assert_frame_equal(model.summary(), blank.summary())
@@ -100,13 +100,14 @@ def test_an_experiment_may_consist_of_its_outlier():
 @pytest.mark.parametrize(
     "tables",
     [
+        [changed(run(start=0.3), {0: 1.0})],  # a fast phase is over by the second sample
         [run(k=2.5)],  # its first value dwarfs the others, and the model explains it
         [changed(run(times=np.linspace(0, 8, 21)), {19: 2.1, 20: 1.9})],  # a feed went unrecorded
         [changed(run(seed=seed), {6: 2 + seed / 10}) for seed in range(3)],  # a peak in each run
     ],
 )
 def test_what_the_process_did_is_not_set_aside(tables):
-    assert build().fit(tables).outliers_.empty
+    assert build(["k", "A"]).fit(tables).outliers_.empty
 
 
 def filling(t, y, p):
@@ -161,5 +162,6 @@ def test_what_rests_on_an_unidentified_parameter_has_no_finite_band(guess):
     model = hq.HybridODE(parallel, {"A": 1, "B": 0}, guess, estimate=list(guess), positive=["B"])
     band = model.fit(run()).predict([0, 8], level=0.95)
     assert band[["B_lower", "B_upper"]].to_numpy().tolist() == [[0, 0], [0, np.inf]]
+    assert model.predict([8], level=0.95, given=run()[:3])["B_upper"].item() == np.inf
     only_the_sum = build().fit(run()).predict([0, 8], level=0.95)
     np.testing.assert_allclose(half_width(band), half_width(only_the_sum), rtol=0.1)

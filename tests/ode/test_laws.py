@@ -159,21 +159,22 @@ def test_a_warning_says_when_no_formula_matches_the_network():
     assert (table["misfit"] > 1).all()
 
 
-def test_a_parameter_that_varies_between_runs_keeps_its_spread():
-    def converting(t, y, p):
-        return {"A": -p["r"], "B": p["Y"] * p["r"]}
+def test_a_parameter_that_varies_between_runs_keeps_its_spread_in_a_flat_valley():
+    def converting(t, y, p):  # shrinking both Y and the scale would do the work of any spread
+        return {"A": -p["r"], "B": p["Y"] / p["scale"] * p["r"]}
 
     yields, starts = (0.7, 0.9, 1.1), [{"A": level, "B": 0.0} for level in (1.0, 3.0, 2.0)]
     tables = [
         simulate(lambda t, y, Y=Y: 0.3 * y[0] ** 2 * np.array([-1, Y]), [start], 0.005, seed)[0]
         for seed, (Y, start) in enumerate(zip(yields, starts, strict=True))
     ]
-    options = {"estimate": ["Y"], "varies": ["Y"], "learn": ["r"], "features": ["A"]}
-    model = hq.HybridODE(converting, starts[0], {"Y": 1.0}, **options | SMALL)
+    options = {"estimate": ["Y", "scale"], "varies": ["Y"], "learn": ["r"], "features": ["A"]}
+    model = hq.HybridODE(converting, starts[0], {"Y": 1.0, "scale": 1.0}, **options | SMALL)
     best = model.fit(tables, initial=starts, max_iter=12).formulas("r").iloc[0]
     assert value(best["formula"], A=2.0) == pytest.approx(1.2, rel=0.05)
-    np.testing.assert_allclose(best["model"].run_values_["Y"], yields, rtol=0.02)
-    assert best["model"].spread_["Y"] == pytest.approx(0.2, rel=0.1)
+    scale = best["model"].parameters_["scale"]
+    np.testing.assert_allclose(best["model"].run_values_["Y"] / scale, yields, rtol=0.02)
+    assert best["model"].spread_["Y"] / scale == pytest.approx(0.2, rel=0.1)
     assert np.isfinite(best["model"].predict(TIMES, level=0.9)).all(axis=None)
 
 

@@ -10,6 +10,7 @@ Data without suspects are fitted once.
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.data.measurements import Measurements, collect_measurements
@@ -24,6 +25,9 @@ MOST_SEARCHES = 3
 LEAST_VALUES_PER_UNKNOWN = 2
 #: A larger leverage counts as this one, so that 1 / (1 - leverage) stays moderate.
 MOST_LEVERAGE = 0.95
+#: Nothing beyond a run's first or last sample shows whether the model lacks a fast phase there. So
+#: that sample must be off by nearly a slipped decimal point, or by this many ranges of its column.
+FACTOR_AT_ENDS, RANGES_AT_ENDS = 7.0, 10.0
 
 
 def fit_without_gross_values(
@@ -32,8 +36,10 @@ def fit_without_gross_values(
     """Fit the model. The outcome's ``outliers`` say which values were left out."""
     measured = collect_measurements(spec, experiments)
     measured.refuse_empty(spec, experiments)
+    times = np.concatenate([experiment.times for experiment in experiments])[measured.row]
+    is_suspect = _unconfirmed(measured, times, _dwarfing(measured))
     n_unknowns = sum(len(experiments) if name in spec.states else 1 for name in spec.estimate)
-    is_too_few = len(measured.values) < LEAST_VALUES_PER_UNKNOWN * n_unknowns
+    is_too_few = np.sum(~is_suspect) < LEAST_VALUES_PER_UNKNOWN * n_unknowns
     if options.keep_outliers or options.trainer.is_plain or is_too_few:
         return fit_experiments(spec, experiments, options)
 
@@ -47,8 +53,6 @@ def fit_without_gross_values(
             outcomes[key] = replace(outcome, outliers=np.flatnonzero(is_aside))
         return outcomes[key]
 
-    times = np.concatenate([experiment.times for experiment in experiments])[measured.row]
-    is_suspect = _unconfirmed(measured, times, _dwarfing(measured))
     for _ in range(MOST_SEARCHES):
         with_further = is_suspect.copy()
         with_further[~is_suspect] = _suspects(fit_without(is_suspect).trained)
@@ -62,11 +66,16 @@ def fit_without_gross_values(
 
 
 def _dwarfing(measured: Measurements) -> np.ndarray:
-    """Return which values are gross errors even beside the median of their column."""
+    """Return which values are gross errors even beside the median of their column.
+
+    A placeholder may fill any share of a column, so the distinct values are judged as well.
+    """
     is_gross = np.zeros(len(measured.values), bool)
     for own in map(measured.of, measured.names):
         values = measured.values[own]
-        is_gross[own] = gross_errors(values, np.median(values), measured.weighting[own])
+        distinct, position = np.unique(values, return_inverse=True)
+        is_gross[own] = gross_errors(values, np.median(values))
+        is_gross[own] |= gross_errors(distinct, np.median(distinct))[position]
     return is_gross
 
 
@@ -81,20 +90,15 @@ def _suspects(trained: Trained) -> np.ndarray:
     sd, jacobian = trained.residual_sd, trained.jacobian
     spare = 1 - fit.leverages.clip(0, MOST_LEVERAGE)
     studentised = np.abs(fit.residuals) / (sd * np.sqrt(spare))
-    is_suspect = np.zeros(len(sd), bool)
+    is_suspect, stated = np.zeros(len(sd), bool), _stated_weighting(measured)
     for own in map(measured.of, measured.names):
-        worst = np.argmax(np.where(own, studentised, -1))
+        worst = np.flatnonzero(own)[studentised[own].argmax()]
         pull = fit.residuals[worst] / (sd[worst] ** 2 * spare[worst])
         move = fit.root @ (fit.root.T @ jacobian[worst]) * pull
-        predicted = measured.values + fit.residuals + jacobian @ move
-        variance = spare.copy()
-        variance[worst] = 1 / spare[worst]
-        is_suspect[own] = gross_errors(
-            measured.values[own],
-            predicted[own],
-            _relative_sd(measured, variance)[own],
-            gap=SUSPICIOUS,
-        )
+        predicted = measured.values[own] + fit.residuals[own] + jacobian[own] @ move
+        variance = np.where(np.flatnonzero(own) == worst, 1 / spare[worst], spare[own])
+        own_sd = stated[own] * np.sqrt(variance)
+        is_suspect[own] = gross_errors(measured.values[own], predicted, own_sd, gap=SUSPICIOUS)
     return is_suspect
 
 
@@ -112,20 +116,44 @@ def _gross(trained: Trained, measured: Measurements, is_aside: np.ndarray) -> np
     variance[is_aside] = 1 + trained.fit.variance(whitened)
     variance[~is_aside] = 1 - trained.fit.leverages.clip(0, MOST_LEVERAGE)
 
-    predicted, sd = measured.values + point.residuals, _relative_sd(measured, variance)
+    values, predicted = measured.values, measured.values + point.residuals
+    sd = _stated_weighting(measured) * np.sqrt(variance)
     is_gross = np.zeros(len(is_aside), bool)
     for own in map(measured.of, measured.names):
-        is_gross[own] = gross_errors(measured.values[own], predicted[own], sd[own])
-    return is_gross
+        # A number that was set aside repeatedly is judged once, where it fits best.
+        scores = pd.Series(np.abs(point.residuals) / sd)[own & is_aside]
+        is_judged = own & ~is_aside
+        is_judged[scores.groupby(values[own & is_aside]).idxmin().to_numpy(int)] = True
+        found = gross_errors(values[is_judged], predicted[is_judged], sd[is_judged])
+        is_gross[own] = np.isin(values[own], values[is_judged][found])
+    return is_gross & ~_may_be_fast_phase(measured, predicted, is_aside)
 
 
-def _relative_sd(measured: Measurements, variance: np.ndarray) -> np.ndarray:
-    """Return the SD of each residual in a unit of its column, with any SD that its row states.
+def _may_be_fast_phase(
+    measured: Measurements, predicted: np.ndarray, is_aside: np.ndarray
+) -> np.ndarray:
+    """Return which values begin or end a run, and are not far enough off to be blamed there."""
+    is_break = ~_continues(measured)
+    is_at_end = np.append(True, is_break) | np.append(is_break, True)
+    errors = np.abs(measured.values - predicted)
+    size = np.maximum(np.abs(measured.values), np.abs(predicted))
+    ranges = [np.ptp(measured.values[measured.of(name) & ~is_aside]) for name in measured.names]
+    is_within_factor = errors < (1 - 1 / FACTOR_AT_ENDS) * size
+    is_within_ranges = errors < RANGES_AT_ENDS * np.array(ranges)[measured.output]
+    return is_at_end & is_within_factor & is_within_ranges
+
+
+def _continues(measured: Measurements) -> np.ndarray:
+    """Return, for each value but the first, whether it follows one of its own column and run."""
+    return (np.diff(measured.output) == 0) & (np.diff(measured.experiment) == 0)
+
+
+def _stated_weighting(measured: Measurements) -> np.ndarray:
+    """Return the SD that each row states, in a unit of its column, or else 1.
 
     Relative noise plays no part: it may have been estimated from the very value in question.
     """
-    is_stated = np.isfinite(measured.stated_noise)[measured.output]
-    return np.sqrt(variance) * np.where(is_stated, measured.weighting, 1.0)
+    return np.where(np.isnan(measured.stated_noise)[measured.output], 1.0, measured.weighting)
 
 
 def _unconfirmed(measured: Measurements, times: np.ndarray, is_odd: np.ndarray) -> np.ndarray:
@@ -134,16 +162,16 @@ def _unconfirmed(measured: Measurements, times: np.ndarray, is_odd: np.ndarray) 
     Odd values confirm each other if they are neighbours in a run, or if most runs have one at that
     time. But a number other than zero that merely repeats is a placeholder, such as 999.
     """
-    is_alone = is_odd.copy()
-    for i in np.flatnonzero(is_odd):
-        in_column = measured.output == measured.output[i]
-        in_run = measured.experiment == measured.experiment[i]
-        is_near = in_run & (np.abs(np.arange(len(times)) - i) == 1)
-        at_that_time = in_column & (times == times[i])
-        is_witness = is_odd & in_column
-        is_witness[i] = False
-        if measured.values[i]:
-            is_witness &= measured.values != measured.values[i]
-        is_recurrent = 2 * np.sum(is_witness & at_that_time) >= at_that_time.sum()
-        is_alone[i] = not (is_recurrent or np.any(is_witness & is_near))
-    return is_alone
+    if is_odd.sum() < 2:
+        return is_odd
+    table = pd.DataFrame({"output": measured.output, "value": measured.values, "time": times})
+    is_placeholder = table.duplicated(["output", "value"], keep=False) & (measured.values != 0)
+    table["is_witness"] = is_witness = is_odd & ~is_placeholder.to_numpy()
+
+    is_pair = _continues(measured) & is_witness[1:] & is_witness[:-1]
+    has_neighbour = np.append(is_pair, False) | np.append(False, is_pair)
+
+    at_that_time = table.groupby(["output", "time"])["is_witness"]
+    n_others = at_that_time.transform("sum") - 1
+    is_recurrent = is_witness & (2 * n_others >= at_that_time.transform("size")).to_numpy()
+    return is_odd & ~has_neighbour & ~is_recurrent

@@ -98,8 +98,7 @@ def _with_inputs_as_carried_out(
 def _with_own_start(fitted: FittedModel, experiment: Experiment) -> tuple[FittedModel, Experiment]:
     """Return the model whose vector holds this run's uncertain initial values, and no other's."""
     unknowns, spec, posterior = fitted.unknowns, fitted.unknowns.spec, fitted.uncertainty
-    root = posterior.whole_root
-    if np.isnan(root).any():
+    if np.isnan(posterior.root).any():
         raise ValueError("The fit could not judge the noise, so it cannot weigh given. Give sigma.")
     initial, initial_by_vector = fitted.initial_values(experiment, None)
 
@@ -108,15 +107,22 @@ def _with_own_start(fitted: FittedModel, experiment: Experiment) -> tuple[Fitted
     is_estimated = initial_by_vector.any(axis=1)
     is_free = is_estimated | (sd > 0)
 
+    def for_this_run(rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([initial_by_vector[is_free, : len(rows)] @ rows, rows[shared]])
+
     shared = slice(unknowns.n_initial, None)
     vector = np.append(initial[is_free], fitted.vector[shared])
     of_own_start = np.eye(len(vector), is_free.sum()) * sd[is_free]
-    root = np.hstack([np.vstack([initial_by_vector[is_free] @ root, root[shared]]), of_own_start])
 
     free = [name for name, chosen in zip(spec.states, is_free, strict=True) if chosen]
     spec = replace(spec, estimate=(*free, *unknowns.scales), priors={})
     unknowns = replace(unknowns, spec=spec, initial=initial[None], experiment_names=())
-    posterior = replace(posterior, root=root, loose=root[:, :0])
+    posterior = replace(
+        posterior,
+        root=np.hstack([for_this_run(posterior.root), of_own_start]),
+        loose=for_this_run(posterior.loose),
+        undetermined=for_this_run(posterior.undetermined) > 0,
+    )
     known = {name: value for name, value in experiment.initial.items() if name not in free}
     fitted = replace(fitted, unknowns=unknowns, vector=vector, posterior=posterior)
     return fitted, replace(experiment, initial=known, initial_sd={})

@@ -59,12 +59,17 @@ def given_samples(
 ) -> FittedModel:
     """Return the model, updated by the samples in ``misfit``. ``noise`` is the fit's, by output."""
     every_sample = np.ones(len(misfit.measurements.values), bool)
-    vector, root, is_doubtful = _Update(fitted, misfit, noise, every_sample).result()
+    update = _Update(fitted, misfit, noise, every_sample)
+    posterior, slopes = fitted.uncertainty, update.run.jacobian
+    # Samples like those of the fit leave open what the fit has left open.
+    if posterior.is_unbounded(slopes, misfit.measurements.values, fitted.vector).any():
+        posterior = replace(posterior, loose=posterior.loose[:, :0])
+    vector, root, is_doubtful = update.result()
     if is_doubtful.any():
         with_all = vector
         vector, root, _ = _Update(fitted, misfit, noise, ~is_doubtful).result()
         root = np.column_stack([root, (with_all - vector) / BAND_SDS])
-    return replace(fitted, vector=vector, posterior=replace(fitted.uncertainty, root=root))
+    return replace(fitted, vector=vector, posterior=replace(posterior, root=root))
 
 
 class _Update:
@@ -85,7 +90,7 @@ class _Update:
         residuals, jacobian = self.run.linearize(fitted.vector)
         sd, worth = self.sample_noise()
         whitened = self.run.jacobian * (np.sqrt(worth) / sd)[:, None]
-        self.root, self.is_informed = _informed_axes(fitted.uncertainty.root, whitened)
+        self.root, self.is_informed = _informed_axes(fitted.uncertainty.whole_root, whitened)
 
         in_x = Problem(
             start=fitted.vector,
