@@ -1,7 +1,7 @@
 """The search for the best fit of a model without a network.
 
-`multistart` is the strategy, `logarithms` makes one descent, and `doubts` says when a minimum may
-be a false one.
+`multistart` is the strategy, `logarithms` makes one descent, and `false_minima` has the signs that
+another is needed.
 """
 
 from hybriduq.hybrid.ode._search.logarithms import choose_coordinates, minimise

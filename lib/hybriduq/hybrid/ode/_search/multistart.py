@@ -8,7 +8,7 @@ tell. There are two kinds:
   size at which the data would show its effect. Each new best fit gets one.
 - A *fresh* start is scattered about the guess.
 
-The search ends when the best fit is beyond doubt, when a fresh start arrives at it too, or when
+The search ends when the best fit looks sound, when a fresh start arrives at it too, or when
 several starts in a row have not improved on it.
 """
 
@@ -18,7 +18,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from hybriduq.hybrid.ode._search.doubts import has_pattern, idle_parameters, is_hopeless, is_stuck
+from hybriduq.hybrid.ode._search.false_minima import (
+    has_pattern,
+    idle_parameters,
+    is_hopeless,
+    is_stuck,
+)
 from hybriduq.hybrid.ode._search.logarithms import descend_from
 from hybriduq.hybrid.ode._solve import SimulationError
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
@@ -50,14 +55,14 @@ def best_fit(
     ``is_refit`` says that the guess came from a search, which has looked into any pattern already.
     """
 
-    def is_doubtful(trained: Trained) -> bool:
+    def may_be_false(trained: Trained) -> bool:
         if max_iter and not trained.fit.converged:
             return False
         if is_refit:
             return is_hopeless(trained)
         return is_hopeless(trained) or is_stuck(trained) or has_pattern(trained, noise)
 
-    return _search(misfit, guess, noise, max_iter or MOST_ITERATIONS, is_doubtful)
+    return _search(misfit, guess, noise, max_iter or MOST_ITERATIONS, may_be_false)
 
 
 def rough_fit(misfit: Misfit, guess: np.ndarray) -> Trained:
@@ -81,14 +86,14 @@ def _search(
     guess: np.ndarray,
     noise: np.ndarray | None,
     max_iter: int,
-    is_doubtful: Callable[[Trained], bool],
+    may_be_false: Callable[[Trained], bool],
 ) -> Trained:
     best = failure = None
     try:
         best = descend_from(misfit, misfit.evaluate(guess), noise, max_iter)
     except SimulationError as error:
         failure = error
-    if best and not is_doubtful(best):
+    if best and not may_be_false(best):
         return best
 
     starts = _Starts(misfit, guess)
@@ -107,7 +112,7 @@ def _search(
         gain = _score(best) - _score(latest) if best else np.inf
         if best is None or gain > 0:
             best = latest
-        if not is_doubtful(best):
+        if not may_be_false(best):
             return best
         if gain > SAME_MINIMUM:
             n_in_vain = 0

@@ -28,6 +28,8 @@ MOST_LEVERAGE = 0.95
 #: Nothing beyond a run's first or last sample shows whether the model lacks a fast phase there. So
 #: that sample must be off by nearly a slipped decimal point, or by this many ranges of its column.
 FACTOR_AT_ENDS, RANGES_AT_ENDS = 7.0, 10.0
+#: The usual placeholders, 99 to 9,999,999, get no such allowance.
+NINES = 10 ** np.arange(2, 8) - 1
 
 
 def fit_without_gross_values(
@@ -140,7 +142,7 @@ def _may_be_fast_phase(
     ranges = [np.ptp(measured.values[measured.of(name) & ~is_aside]) for name in measured.names]
     is_within_factor = errors < (1 - 1 / FACTOR_AT_ENDS) * size
     is_within_ranges = errors < RANGES_AT_ENDS * np.array(ranges)[measured.output]
-    return is_at_end & is_within_factor & is_within_ranges
+    return is_at_end & is_within_factor & is_within_ranges & ~np.isin(measured.values, NINES)
 
 
 def _continues(measured: Measurements) -> np.ndarray:

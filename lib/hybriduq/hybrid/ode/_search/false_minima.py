@@ -11,7 +11,7 @@ HOPELESS = 0.7  # the share left unexplained in every output
 POOR = 0.1  # the share left unexplained in one output, if the residuals follow a pattern
 EXACT = 0.01  # the share below which it no longer matters where a descent ends
 IDLE = 1e-3  # the share by which doubling a parameter changes the model, on a plateau
-#: A few values cannot show a significant correlation, so this one is enough to raise doubt.
+#: A few values cannot show a significant correlation, so this one is enough for a pattern.
 CORRELATED = 0.4
 #: Residuals agree with the noise that was given, unless their χ² lies in a tail of this size.
 UNLIKELY = 1e-3
