@@ -7,7 +7,7 @@ model is not told. The measured processes come with the balances that a newcomer
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,16 @@ class Case:
     columns: list[str]
     training: list[tuple[pd.DataFrame, dict[str, float]]]
     test: list[tuple[pd.DataFrame, dict[str, float]]]
+
+    def beyond(self, share: float) -> "Case":
+        """Return the case in which this first share of each training run predicts its rest."""
+        training, test = [], []
+        for table, initial in self.training:
+            is_early = table["t"] <= share * table["t"].max()
+            rest = {name: table[name].mask(is_early) for name in self.columns}
+            training.append((table[is_early], initial))
+            test.append((table.assign(**rest), initial))
+        return replace(self, training=training, test=test)
 
 
 @dataclass
@@ -398,6 +408,55 @@ SIMULATED = {
         n_runs=1,
         variation=0.005,
         stepped={"F": (0.4, 1.5)},
+    ),
+}
+
+
+# Processes whose records are cut short, so that the rest lies beyond the data
+
+
+def approach(t, y, p):
+    return {"x": p["k"] * (p["end"] - y["x"])}
+
+
+def second_order_approach(t, y, p):
+    return approach(t, y, p | {"k": p["k"] * (p["end"] - y["x"]).abs()})
+
+
+def linear_drain(t, y, p):
+    return {"x": -p["k"] * y["x"]}
+
+
+def torricelli(t, y, p):
+    return {"x": -p["k"] * y["x"].clamp(min=0).sqrt()}
+
+
+def deactivating(t, y, p):
+    return first_order(t, y, p | {"k": p["k"] * torch.exp(-p["kd"] * t)})
+
+
+def _curve(true_rhs, known_rhs, true, start, network, n_runs) -> Process:
+    """One state x, which is sampled 40 times. All the parameters are estimated."""
+    times, noise = np.linspace(0, 12, 40), {"x": 0.01}
+    return Process(
+        true_rhs, known_rhs, true, list(true), {"x": start}, noise, times, network, n_runs, 0.01
+    )
+
+
+#: The share of each record of these processes that is fitted.
+FITTED_SHARE = 0.4
+CUT_SHORT = {
+    "Adsorption towards an unknown capacity": _curve(
+        second_order_approach, approach, {"k": 0.5, "end": 2.0}, 0.0, {"learn": ["k"]}, n_runs=3
+    ),
+    "Drying towards an unknown moisture": _curve(
+        second_order_approach, approach, {"k": 0.4, "end": 0.2}, 2.0, {"correct": ["x"]}, n_runs=1
+    ),
+    "Draining tank": _curve(
+        torricelli, linear_drain, {"k": 0.2}, (1.8, 2.2), {"learn": ["k"]}, n_runs=1
+    ),
+    "Catalyst that deactivates": _batch(
+        deactivating, first_order, {"k": 0.5, "kd": 0.3}, ["k"], BOTH, n_runs=2
     ),
 }
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from benchmarks.classic_cases import CLASSIC
-from benchmarks.hybrid_cases import MEASURED, SIMULATED, Case
+from benchmarks.hybrid_cases import CUT_SHORT, FITTED_SHARE, MEASURED, SIMULATED, Case
 from scipy.stats import gmean
 
 import hybriduq as hq
@@ -72,6 +72,9 @@ def measure(quick: bool = False) -> list[dict[str, str]]:
     if not quick and locate("yeast/metadata.xlsx"):
         parts["measured"] = {name: read() for name, read in MEASURED.items()}
     if not quick:
+        parts["simulated, beyond the record"] = {
+            name: process.case(name).beyond(FITTED_SHARE) for name, process in CUT_SHORT.items()
+        }
         parts["measured, classic"] = {name: read() for name, read in CLASSIC.items()}
 
     def listed(rmse: pd.Series) -> str:

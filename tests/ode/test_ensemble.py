@@ -116,14 +116,62 @@ def test_a_learned_terms_band_opens_along_the_feature_that_decides_it():
         return first_order(t, y, p) | {"inert": 0}
 
     model = hq.HybridODE(with_inert, START | {"inert": 0}, learn=["k"], features=["B", "inert"])
-    model.fit(TRAINING[0], max_iter=3)
+    starts = [{"inert": value} for value in (0.0, 0.5, 1.0)]
+    model.fit(batches(inhibited, [1.0] * 3), initial=starts, max_iter=4)
 
     def width(**start):
-        band = model.learned([0.0], initial={"B": 0.5} | start, level=0.95)
+        band = model.learned([0.0], initial={"B": 0.5, "inert": 0.5} | start, level=0.95)
         return (band["k_upper"] - band["k_lower"]).item()
 
-    assert width(B=1.5) > 3 * width()
-    assert width(inert=0.1) < 1.1 * width()
+    assert 3 * width() < width(B=1.0) < width(B=1.5)
+    assert width(inert=2.0) < width(B=1.5) / 3
+
+
+def test_a_corrections_band_goes_on_opening_where_it_is_silent(corrected):
+    def width(B):
+        band = corrected.learned([0.0], initial={"A": 1.0, "B": B}, level=0.95)
+        assert abs(band["dB/dt"].item()) < 1e-6
+        return (band["dB/dt_upper"] - band["dB/dt_lower"]).item()
+
+    assert width(3.0) > 1.1 * width(1.0)
+
+
+@pytest.mark.parametrize("network", [{"learn": ["k"], "estimate": []}, {"correct": ["A", "B"]}])
+def test_an_input_that_never_varied_may_do_what_arrhenius_law_does(network):
+    runs = [run.assign(T=330.0) for run in batches(first_order, [0.5, 0.5])]
+    model = reactor(inputs=["T"], **network).fit(runs, max_iter=2)
+    same, warmer = (model.predict(runs[0].assign(T=T), level=0.95) for T in (330.0, 335.0))
+    assert (same["A_upper"] - same["A_lower"]).max() < 5 * NOISE
+    k = 0.5 * np.exp(4000 * (1 / 330 - 1 / 335))
+    assert (np.abs(np.exp(-k * TIMES) - warmer["A"]) <= warmer["A_upper"] - warmer["A"]).all()
+
+
+def test_a_learned_term_does_not_keep_the_bias_of_its_white_box():
+    def newton(t, y, p):
+        return {"T": -p["k"] * (y["T"] - p["room"])}
+
+    def evaporating(t, y, p):
+        return newton(t, y, {"k": 0.015 + 0.03 * ((y["T"] - 25) / 75) ** 2, "room": 25})
+
+    truth = hq.HybridODE(evaporating, {"T": 100}).predict(np.linspace(0, 200, 81))
+    record = truth[:40] + np.random.default_rng(0).normal(0, [0, 0.05], (40, 2))
+    guess = {"T": 100}, {"k": 0.02, "room": 20}
+    white_box = hq.HybridODE(newton, *guess, estimate=["k", "room"]).fit(record)
+    hybrid = hq.HybridODE(newton, *guess, estimate=["room"], learn=["k"]).fit(record)
+    assert abs(hybrid.parameters_["room"] - 25) < abs(white_box.parameters_["room"] - 25) / 2
+    band = hybrid.predict(truth[40:], level=0.95)
+    assert truth["T"][40:].between(band["T_lower"], band["T_upper"]).all()
+
+
+def test_a_band_does_not_follow_the_first_guess():
+    runs = batches(first_order, [0.2, 0.5, 1.2])  # they differ by more than a band allows for
+
+    def width(guess):
+        model = hq.HybridODE(first_order, START, {"k": guess}, estimate=["k"], correct=["A", "B"])
+        band = model.fit(runs, max_iter=2).predict(TIMES[1:], level=0.95)
+        return band["B_upper"] - band["B_lower"]
+
+    np.testing.assert_allclose(width(5.0), width(0.5), rtol=0.05)
 
 
 def test_a_missing_source_is_learned_beside_right_balances_and_allowed_for_beyond_the_record():

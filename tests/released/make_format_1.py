@@ -1,6 +1,6 @@
 """Write the saved models whose parts release 0.1.0 did not have, with the results that they gave.
 
-This ran once, on the code of commit 1acd0d6 (see README.md). The tests read it with `runpy`, for
+Its files are kept as they are (see README.md). The tests read it with `runpy`, for
 the user's function and for `results`. All data here are simulated.
 """
 

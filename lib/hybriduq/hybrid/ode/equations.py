@@ -13,6 +13,7 @@ Its first outputs give the *learned terms* λ, such as a growth rate that f read
 the serial form of a hybrid model. Its other outputs give the rates r of the *correction* N r, which
 is added to f. That is the parallel form. Each column of N is a direction in which the states may
 change. It is a single state by default, and otherwise a reaction, so that mass is conserved.
+Both kinds of rate stop when a positive state that they use has run out (`depletion`).
 
 Everything here works on numpy arrays, and on torch tensors when Adam needs gradients. ``xp`` stands
 for whichever of the two libraries the arguments belong to.
@@ -37,9 +38,8 @@ from hybriduq.hybrid.ode.definition.user_functions import (
     on_copies,
     with_laws,
 )
+from hybriduq.hybrid.ode.learned.depletion import availability, slowed_terms
 from hybriduq.hybrid.ode.learned.embedding import EmbeddedNetwork
-
-TINY = 1e-100  # keeps the logarithm of an empty supply finite
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,10 @@ class HybridEquations:
     weights
         Shape ``(n_weights,)``, or ``(n_points, n_weights)`` to give each point its own network.
     output_shift
-        Added to the network's outputs. It is zero except in derivatives by those outputs.
+        Added to the network's outputs. Only the solver's finite differences set it.
     n_copies
-        In derivatives, the points come in this many copies, each with one thing moved.
+        They also pass this many copies of the points, each with one thing moved. On a first
+        reading, take the shift as zero and ``on_copies(f, x, 1)`` as ``f(x)``.
     """
 
     spec: Specification
@@ -90,7 +91,7 @@ class HybridEquations:
             x = self.features(t, y, p)
             z = on_copies(self._network_function, x, self.n_copies) + self.output_shift
             p = p | learned_terms(self.network, z)
-        return z, rationed(self.spec, y, p)
+        return z, slowed_terms(self.spec, y, p)
 
     def features(self, t: Any, y: Any, p: Values) -> Any:
         """Return x = (feature - centre) / width, of shape ``(n_points, n_features)``."""
@@ -161,19 +162,6 @@ def learned_terms(network: EmbeddedNetwork, z: Any) -> Values:
     return values
 
 
-def rationed(spec: Specification, y: Any, p: Values) -> Values:
-    """Return ``p`` with each learned term slowed by tanh(y / level) for each state that it uses.
-
-    The whole term stops as that state runs out, so it makes no product from nothing.
-    """
-    xp = array_library(y)
-    for supply in spec.supplies:
-        term = p[supply.term] * xp.ones_like(y[0])
-        available = xp.tanh(y[supply.state].clip(min=0) / supply.level)
-        p = p | {supply.term: xp.where(supply.sign * term > 0, term * available, term)}
-    return p
-
-
 def correction(network: EmbeddedNetwork, z: Any, y: Any, mechanistic: Any) -> Any:
     """Return N r, which is added to the ``mechanistic`` derivatives f.
 
@@ -188,21 +176,3 @@ def correction(network: EmbeddedNetwork, z: Any, y: Any, mechanistic: Any) -> An
     if network.closure is not None:
         added = added + xp.asarray(network.closure) @ mechanistic
     return added
-
-
-def availability(network: EmbeddedNetwork, rates: Any, y: Any) -> Any:
-    """Return the factor, from 0 to 1, that stops each reaction as a positive reactant runs out.
-
-    It is the product of tanh(y / gate) over the reactants, computed as a sum of logarithms. Slowing
-    the whole reaction, and not only the state that has run out, keeps the totals. A negative rate
-    runs the reaction backwards, and then uses up its products.
-    """
-    xp = array_library(y)
-    gated = np.flatnonzero(network.gates)
-    supply = xp.tanh(y[gated].clip(min=0) / xp.asarray(network.gates[gated]))
-    log_supply = xp.log(supply + TINY)
-
-    signs = xp.asarray(np.sign(network.directions[gated].T))  # (n_rates, n_gated)
-    is_reactant = (-signs).clip(min=0)
-    is_product = signs.clip(min=0)
-    return xp.exp(xp.where(rates > 0, is_reactant @ log_supply, is_product @ log_supply))

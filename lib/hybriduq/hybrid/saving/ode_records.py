@@ -262,7 +262,7 @@ def _learned_record(network: EmbeddedNetwork) -> dict[str, Any]:
 
 def _committee_record(committee: Committee) -> dict[str, Any]:
     vicinities = [_VICINITY.write(vicinity) for vicinity in committee.vicinities]
-    return {"member_weights": committee.members, "vicinities": vicinities}
+    return {"member_weights": committee.members, "drift": committee.drift, "vicinities": vicinities}
 
 
 def _build_learned(learned: dict[str, Any]) -> EmbeddedNetwork:
@@ -289,4 +289,4 @@ def _build_learned(learned: dict[str, Any]) -> EmbeddedNetwork:
         return network
     vicinities = tuple(map(_VICINITY.read, committee["vicinities"]))
     joined = Committee.of(network, committee["member_weights"])
-    return replace(joined, anchor=network.anchor, vicinities=vicinities)
+    return replace(joined, anchor=network.anchor, drift=committee["drift"], vicinities=vicinities)

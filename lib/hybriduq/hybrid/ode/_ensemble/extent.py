@@ -67,6 +67,11 @@ class Extent:
         experiment = np.append(measured.experiment, timeline.experiment_of(segment))
         return cls(network.branches, points, experiment, _spans(misfit, points))
 
+    @property
+    def has_varied(self) -> np.ndarray:
+        """Shape ``(d,)``. Which features have a range of their own."""
+        return np.ptp(self.points, axis=0) == self.span
+
     def reaches(self, folds: Sequence[Fold] = (), error_share: float = 1.0) -> list[float]:
         """Return each branch's radius, as a share of the ranges. ``error_share`` is s."""
         least = LEAST_REACH if self.experiment.any() else LEAST_REACH_OF_RECORD

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from hybriduq.hybrid.ode._ensemble.annealing import Annealing
 from hybriduq.hybrid.ode._ensemble.folds import Fold
+from hybriduq.hybrid.ode._ensemble.regularisation_path import RegularisationPath
 from hybriduq.hybrid.ode._ensemble.stopping import Score, StoppingRule
-from hybriduq.hybrid.ode._ensemble.tether import Tether
 from hybriduq.hybrid.ode._ensemble.white_box import WhiteBox
+from hybriduq.hybrid.ode._ensemble.white_box_prior import WhiteBoxPrior
 from hybriduq.hybrid.ode._solve import SimulationError
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
 from hybriduq.hybrid.ode.estimation.training_run import Run
@@ -95,7 +95,7 @@ class _Learner:
     """A member in training. It starts silent, from the white box refitted without its fold."""
 
     run: Run
-    annealing: Annealing
+    path: RegularisationPath
 
     @single_threaded_torch()
     @np.errstate(all="ignore")  # trial steps may overflow, and are then rejected
@@ -103,9 +103,9 @@ class _Learner:
         self.noise, self.fold = noise, fold
         self.white_box_end = white_box.end
         if n_entries := len(white_box.end.vector):
-            self.tether = Tether.to(white_box, n_entries, worth=0)
+            self.prior = WhiteBoxPrior.worth(0, white_box, n_entries)
             self._begin(white_box.misfit, white_box.end)
-            self.annealing.settle(REFIT_STEPS)
+            self.path.settle(REFIT_STEPS)
             self.white_box_end = self.run.accepted
 
         # The white box's last entries are the learned terms, which the silent network now gives.
@@ -114,7 +114,7 @@ class _Learner:
         changes = self.white_box_end.vector - white_box.end.vector
         self.misfit = misfit.changed(network=network.shifted(changes[n_entries:]))
         centre = self.white_box_end.vector[:n_entries]
-        self.tether = replace(Tether.to(white_box, n_entries), centre=centre)
+        self.prior = replace(WhiteBoxPrior.of_hybrid(white_box, n_entries), centre=centre)
         overdrawn = self.misfit.overdrawn()
         silent = overdrawn.evaluate(misfit.unknowns.silent(centre), near=self.white_box_end)
         self._begin(overdrawn, silent)
@@ -125,12 +125,12 @@ class _Learner:
         measured = self.misfit.measurements
         error = self.fold.log_error(measured, self.run.accepted.residuals)
         baseline = self.fold.log_error(measured, self.white_box_end.residuals)
-        return self.annealing.row | {"held_out": error - baseline}
+        return self.path.row | {"held_out": error - baseline}
 
     @property
     def member(self) -> Member:
         errors = self.white_box_end.residuals[self.fold.is_held_out]
-        noise = self.annealing.objective.noise
+        noise = self.path.objective.noise
         return Member(self.misfit, self.fold, self.run.accepted, noise, errors)
 
     @single_threaded_torch()
@@ -139,14 +139,14 @@ class _Learner:
         """Take one iteration. The learner is returned, since a worker has only a copy of it."""
         if self.needs_guiding:
             self.needs_guiding = False
-            unguided = self.run, self.annealing
+            unguided = self.run, self.path
             with suppress(SimulationError):
                 self._guide()
                 return self
-            self.run, self.annealing = unguided
+            self.run, self.path = unguided
         if leaps:
-            self.annealing.leap()
-        self.annealing.step()
+            self.path.leap()
+        self.path.step()
         return self
 
     def _guide(self) -> None:
@@ -158,14 +158,14 @@ class _Learner:
         free = self.run.misfit
         pulled = free.pulled(self.fold.is_held_out)
         self._begin(pulled, pulled.evaluate(self.run.accepted.vector))
-        self.annealing.leap()
+        self.path.leap()
         for _ in range(MOST_PULLED_STEPS):
-            self.annealing.step()
-            if self.annealing.has_slowed:
+            self.path.step()
+            if self.path.has_slowed:
                 break
-        self._begin(free, free.evaluate(self.run.accepted.vector), self.annealing.objective.alpha)
+        self._begin(free, free.evaluate(self.run.accepted.vector), self.path.objective.alpha)
 
     def _begin(self, misfit: Misfit, start: Evaluation, alpha: float | None = None) -> None:
         self.run = Run(misfit, start)
-        problem = self.tether.applied(self.run.problem(self.noise), ~self.fold.is_held_out)
-        self.annealing = Annealing(problem, alpha)
+        problem = self.prior.applied(self.run.problem(self.noise), ~self.fold.is_held_out)
+        self.path = RegularisationPath(problem, alpha)

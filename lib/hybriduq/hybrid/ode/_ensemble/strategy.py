@@ -13,27 +13,23 @@ import numpy as np
 import pandas as pd
 
 from hybriduq.hybrid.ode import _solve
-from hybriduq.hybrid.ode._ensemble.annealing import Annealing
 from hybriduq.hybrid.ode._ensemble.extent import Extent
 from hybriduq.hybrid.ode._ensemble.folds import make_folds
+from hybriduq.hybrid.ode._ensemble.held_out import predict_held_out
 from hybriduq.hybrid.ode._ensemble.members import Member, train_members
-from hybriduq.hybrid.ode._ensemble.tether import Tether
-from hybriduq.hybrid.ode._ensemble.trials import hold_trials
-from hybriduq.hybrid.ode._ensemble.variation import widen
+from hybriduq.hybrid.ode._ensemble.regularisation_path import RegularisationPath
 from hybriduq.hybrid.ode._ensemble.white_box import fit_white_box
+from hybriduq.hybrid.ode._ensemble.white_box_prior import WhiteBoxPrior
+from hybriduq.hybrid.ode._ensemble.widening import widen
 from hybriduq.hybrid.ode.estimation.misfit import Misfit
 from hybriduq.hybrid.ode.estimation.reformulation import in_coordinates
 from hybriduq.hybrid.ode.estimation.training_run import Run, Trained
 from hybriduq.hybrid.ode.estimation.validation import validation_table
 from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior, laplace_posterior
-from hybriduq.hybrid.ode.learned.committee import Committee
+from hybriduq.hybrid.ode.learned.committee import Committee, count_members
 from hybriduq.hybrid.ode.learned.scaling import with_network
-from hybriduq.hybrid.problem import check_size
 from hybriduq.hybrid.training import posterior_at
 
-N_MEMBERS = 5
-#: A large model has fewer members, and at least two, to keep the committee's weights near this.
-COMMITTEE_WEIGHTS = 1500
 MEMBER_ITERATIONS = 40
 JOINT_ITERATIONS = 6
 #: The joint fit's noise stays above this share of the members'. Less would loosen the penalty.
@@ -64,32 +60,21 @@ def fit_ensemble(
     # long before one that is far off had begun to learn.
     network = replace(network, directions=network.directions * white_box.need(network.directions))
     hybrid = hybrid.changed(network=network)
-    misfits = [hybrid.changed(network=network.redrawn(rng)) for _ in range(count_members(hybrid))]
-    folds = make_folds(hybrid, len(misfits))
+    n_members = count_members(network.branches)
+    misfits = [hybrid.changed(network=network.redrawn(rng)) for _ in range(n_members)]
+    folds = make_folds(hybrid, n_members)
     max_iter = max_iter or MEMBER_ITERATIONS
     members, history, converged = train_members(
         white_box, misfits, folds, noise, max_iter=max_iter, n_jobs=n_jobs, progress=progress
     )
 
-    tether = Tether.to(white_box, len(hybrid.unknowns.names))
+    prior = WhiteBoxPrior.of_hybrid(white_box, len(hybrid.unknowns.names))
     misfit, vectors = _join(hybrid, members)
     alpha, log_error_share = _penalty(members, history.iloc[-1]), history["held_out"].iloc[-1]
-    trained = _fit_jointly(misfit, vectors.mean(axis=0), members, noise, tether, alpha)
+    trained = _fit_jointly(misfit, vectors.mean(axis=0), members, noise, prior, alpha)
     history = pd.concat([history, trained.fit.history], ignore_index=True).rename_axis("iteration")
     trained = replace(trained, fit=replace(trained.fit, history=history, converged=converged))
-    return _check(trained, noise, tether, vectors, members, np.exp(log_error_share))
-
-
-def count_members(misfit: Misfit) -> int:
-    """Return the number of members, or refuse a model that is too large even for two."""
-    network = misfit.unknowns.network
-    assert network is not None
-    of_one = len(Committee.of(network, network.anchor[None]).anchor)
-    n_members = int(np.clip(COMMITTEE_WEIGHTS // of_one, 2, N_MEMBERS))
-    of_all = len(Committee.of(network, np.tile(network.anchor, (n_members, 1))).anchor)
-    n_unknowns = len(misfit.unknowns.names) + max(len(network.anchor), of_all)
-    check_size(len(misfit.measurements.values), n_unknowns)
-    return n_members
+    return _check(trained, noise, prior, vectors, members, np.exp(log_error_share))
 
 
 def _join(hybrid: Misfit, members: Sequence[Member]) -> tuple[Misfit, np.ndarray]:
@@ -123,7 +108,7 @@ def _fit_jointly(
     mean: np.ndarray,
     members: Sequence[Member],
     noise: np.ndarray,
-    tether: Tether,
+    prior: WhiteBoxPrior,
     alpha: float,
 ) -> Trained:
     """Adjust the members' ``mean`` vector to all the data.
@@ -133,8 +118,8 @@ def _fit_jointly(
     try:
         run = Run(misfit, misfit.evaluate(mean))
     except _solve.SimulationError:  # each member has a solution, but their mean need not
-        run = Run(misfit, misfit.evaluate(misfit.unknowns.silent(tether.centre)))
-    problem = tether.applied(run.problem(noise), np.ones(len(misfit.measurements.values), bool))
+        run = Run(misfit, misfit.evaluate(misfit.unknowns.silent(prior.centre)))
+    problem = prior.applied(run.problem(noise), np.ones(len(misfit.measurements.values), bool))
     least_noise = NOISE_SHARE * np.median([member.noise for member in members], axis=0)
     problem = replace(problem, noise_floor=np.maximum(problem.noise_floor, least_noise))
 
@@ -143,20 +128,20 @@ def _fit_jointly(
     from_origin = in_coordinates(
         problem, problem.start - origin, lambda x: origin + x, np.ones_like
     )
-    training = Annealing(from_origin, alpha)
+    training = RegularisationPath(from_origin, alpha)
     rows = training.settle(JOINT_ITERATIONS)
 
     # The mean came from the same data, so the posterior's prior is centred on silence again.
     objective = replace(training.objective, problem=problem)
     point = replace(training.point, parameters=origin + training.point.parameters)
     fit = posterior_at(objective, point, training.sizes, rows, converged=True)
-    return run.outcome(tether.removed_from(fit))
+    return run.outcome(prior.removed_from(fit))
 
 
 def _check(
     trained: Trained,
     noise: np.ndarray,
-    tether: Tether,
+    prior: WhiteBoxPrior,
     vectors: np.ndarray,
     members: Sequence[Member],
     error_share: float,
@@ -166,13 +151,12 @@ def _check(
     members = [member for member in members if member.fold.is_whole] or members
     extent = Extent.of(misfit, trained.end)
     reaches = extent.reaches([member.fold for member in members], error_share)
-    trials = hold_trials(members, reaches)
+    held_out = predict_held_out(members, reaches)
 
     posterior = laplace_posterior(trained, np.isfinite(noise))
-    posterior, sd = widen(posterior, trained, tether, vectors, trials)
-    output = measured.output[trials.positions]
-    table = validation_table(measured.names, output, trials.errors, trials.white_box_errors, sd)
+    posterior, committee, sd = widen(posterior, trained, prior, vectors, held_out, extent)
+    committee = replace(committee, vicinities=extent.vicinities(reaches))
 
-    assert isinstance(misfit.unknowns.network, Committee)
-    committee = replace(misfit.unknowns.network, vicinities=extent.vicinities(reaches))
+    output, errors = measured.output[held_out.positions], held_out.errors
+    table = validation_table(measured.names, output, errors, held_out.white_box_errors, sd)
     return replace(trained, misfit=misfit.changed(network=committee)), posterior, table

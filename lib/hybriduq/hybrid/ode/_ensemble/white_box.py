@@ -6,7 +6,7 @@ from itertools import compress
 import numpy as np
 
 from hybriduq.hybrid.ode import _search
-from hybriduq.hybrid.ode._ensemble.annealing import Annealing
+from hybriduq.hybrid.ode._ensemble.regularisation_path import RegularisationPath
 from hybriduq.hybrid.ode._solve import SimulationError
 from hybriduq.hybrid.ode.data.measurements import TINY
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
@@ -38,6 +38,19 @@ class WhiteBox:
     misfit: Misfit
     end: Evaluation
     jacobian: np.ndarray
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The magnitude of each entry of the vector.
+
+        That is its fitted value, unless it lies near zero. Then the first guess stands in for it,
+        but no more than the change that would move the outputs by their spread.
+        """
+        measured = self.misfit.measurements
+        spread = np.hypot(measured.spread, measured.rms(self.end.residuals)) + TINY
+        effect = np.sqrt(np.mean((self.jacobian / spread[measured.output, None]) ** 2, axis=0))
+        guessed = self.misfit.unknowns.usual_sizes(self.end.solution.size)
+        return np.maximum(np.abs(self.end.vector), guessed / np.maximum(effect * guessed, 1))
 
     @property
     def misses_a_state(self) -> bool:
@@ -85,5 +98,5 @@ def fit_white_box(misfit: Misfit, start: np.ndarray, noise: np.ndarray) -> White
 def _settle(misfit: Misfit, start: np.ndarray, noise: np.ndarray) -> WhiteBox:
     """Fit to within a fraction of a standard error, since the network will move the optimum."""
     run = Run(misfit, misfit.evaluate(start))
-    Annealing(run.problem(noise)).settle(ITERATIONS)
+    RegularisationPath(run.problem(noise)).settle(ITERATIONS)
     return WhiteBox(misfit, run.accepted, run.jacobian)

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from hybriduq.hybrid.objective import FIRST_ALPHA
-from hybriduq.hybrid.ode._ensemble.annealing import Annealing
+from hybriduq.hybrid.ode._ensemble.regularisation_path import RegularisationPath
 from hybriduq.hybrid.ode._laws.forms import SYMBOLS, is_signed
 from hybriduq.hybrid.ode._search.logarithms import descend_from
 from hybriduq.hybrid.ode.data.measurements import TINY
@@ -206,7 +206,7 @@ def refit(misfit: Misfit, start: Evaluation, noise: np.ndarray, alpha: float) ->
     if not misfit.unknowns.network:
         return descend_from(misfit, start, noise, MOST_ITERATIONS)
     run = Run(misfit, start, MOST_FAILURES)
-    training = Annealing(run.problem(noise), alpha)
+    training = RegularisationPath(run.problem(noise), alpha)
     rows = training.settle(MOST_BESIDE_NETWORK)
     has_settled = len(rows) < MOST_BESIDE_NETWORK
     fit = posterior_at(training.objective, training.point, training.sizes, rows, has_settled)

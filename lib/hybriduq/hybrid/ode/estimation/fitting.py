@@ -100,11 +100,14 @@ def build_misfit(spec: Specification, experiments: list[Experiment]) -> Misfit:
     measurements = collect_measurements(spec, experiments)
     initial = np.array([first_guesses(spec, experiment) for experiment in experiments])
     timeline = _solve.lay_out(spec, experiments)
-    n_unknowns = len(spec.estimate) + count_weights(spec)
-    check_size(len(measurements.values), n_unknowns)
-    _solve.check_fit(timeline, len(measurements.names), n_unknowns)
-    _solve.check_weights(len(measurements.values), count_weights(spec))
     unknowns = Unknowns(spec, initial, {}, experiment_names=names_of(experiments))
+
+    of_network, of_committee = count_weights(spec)
+    in_each_run = len(spec.estimate) + max(of_network, of_committee)
+    starts_of_other_runs = unknowns.n_initial - len(unknowns.free_states)
+    check_size(len(measurements.values), in_each_run + starts_of_other_runs)
+    _solve.check_fit(timeline, len(measurements.names), in_each_run)
+    _solve.check_weights(len(measurements.values), of_network)
     return Misfit(unknowns, experiments, measurements, timeline)
 
 
@@ -126,7 +129,6 @@ def fit_experiments(
             f"{n_values} measured values cannot determine the {len(start)} unknowns "
             f"{misfit.unknowns.labels}. Estimate fewer, or add data."
         )
-    check_size(n_values, len(start))
     return options.trainer.train(misfit, start, noise, options)
 
 
@@ -185,7 +187,6 @@ def _by_adam(
         hybrid = with_network(misfit.pulled(), rough, options.rng)
         misfit = replace(misfit, unknowns=hybrid.unknowns)
         start = misfit.unknowns.silent(rough.vector)
-        check_size(len(misfit.measurements.values), len(start))
     epochs = options.max_iter or ADAM_EPOCHS
     trained = train_by_adam(misfit, start, noise, epochs, options.learning_rate)
     given_noise = misfit.measurements.given_noise(options.sigma)

@@ -2,17 +2,17 @@
 
 The members keep their hidden layers, whose signals h(x) stand side by side. Each output is
 
-    z = g (h(x) W + b) + (1 - g) c,
+    z = g (h(x) W + b) + (1 - g) c + r(x) d,
 
-where g is 1 near the data and 0 far from them (`vicinity`). Only W, b and c are the committee's
-weights. The mean of the members is one choice of W and b, and any single member is another, so a
-distribution of these weights can hold the members' disagreement. The last term is what the physics
-lacks where there are no data: c is zero in a prediction, but it is uncertain, and widens the bands.
+where g is 1 near the data and 0 far from them (`vicinity`), and r(x) grows from zero as x leaves
+their range. Only W, b, c and d are the committee's weights. The mean of the members is one choice
+of W and b, and any single member is another, so a distribution of these weights can hold the
+members' disagreement. c and d are zero in a prediction, but they are uncertain, and so they widen
+the bands beyond the data.
 
 Silence means zero for a correction. For a learned term it means the white box's constant, which is
 a worse guess just outside the data than the value at their edge. So a learned term first sees its
-features held at their limits, and returns to the constant much farther out. While it is held, c
-also stands for how the term may go on changing, along the features on which it depends.
+features held at their limits, and returns to the constant much farther out.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,45 +23,48 @@ from typing import Any, Self
 import numpy as np
 
 from hybriduq.hybrid.network import Layer
-from hybriduq.hybrid.ode.data.measurements import TINY
 from hybriduq.hybrid.ode.learned.embedding import Branch, EmbeddedNetwork, hidden_signals, share_out
 from hybriduq.hybrid.ode.learned.vicinity import Vicinity, fade
 
+N_MEMBERS = 5
+#: A large model has fewer members, and at least two, to keep the committee's weights near this.
+USUAL_WEIGHTS = 1600
 #: A learned term is held up to this many of its features' ranges away from the data.
 HOLDING_DISTANCE = 3.0
-#: Beyond the data, a learned term may go on changing although it is held. Over one more range of
-#: a feature that decides it, c's weight grows by twice the rise of a straight line from -1 to 1.
-DRIFT = 4.0
+#: Each output has these weights after its column of W: b, c and d.
+N_BIASES = 3
 
 
 @dataclass(frozen=True)
 class Committee(EmbeddedNetwork):
-    """An `EmbeddedNetwork` whose weights are, output by output, a column of W, then b and c.
+    """An `EmbeddedNetwork` whose weights are, output by output, a column of W, then b, c and d.
 
     Attributes
     ----------
     members
         Shape ``(n_members, n_weights)``. The weights of the networks that were trained.
+    drift
+        Shape ``(n_outputs, n_features)``. r(x) where a feature lies a whole range beyond the data.
+        The features add in squares.
     vicinities
         One for each branch. Without them g is 1 everywhere, as it is during training.
     """
 
     members: np.ndarray
+    drift: np.ndarray
     vicinities: tuple[Vicinity, ...] = ()
 
     @classmethod
     def of(cls, network: EmbeddedNetwork, members: np.ndarray) -> Self:
         """Return the committee of these weights of ``network``. Its prior is centred on zero."""
-        n_weights = sum(
-            branch.perceptron.n_outputs * _n_signals(branch, len(members))
-            for branch in network.branches
-        )
+        n_weights = count_joined_weights(network.branches, len(members))
         units: dict[str, Any] = vars(network) | {"anchor": np.zeros(n_weights)}
-        return cls(**units, members=members)
+        no_drift = np.zeros((network.n_outputs, len(network.features)))
+        return cls(**units, members=members, drift=no_drift)
 
     @cached_property
     def columns(self) -> list[slice]:
-        """Where each output's weights lie. The last two of them are b and c."""
+        """Where each output's weights lie. The last of them are b, c and d."""
         lengths = [
             _n_signals(branch, len(self.members))
             for branch in self.branches
@@ -71,9 +74,19 @@ class Committee(EmbeddedNetwork):
         return [slice(stop - length, stop) for stop, length in zip(stops, lengths, strict=True)]
 
     @property
-    def entries_of_c(self) -> list[int]:
-        """Where each output's c lies among the weights."""
-        return [column.stop - 1 for column in self.columns]
+    def entries_of_b(self) -> np.ndarray:
+        """Where each output's b lies among the weights."""
+        return np.array([column.stop - N_BIASES for column in self.columns])
+
+    @property
+    def entries_of_c(self) -> np.ndarray:
+        """The same for c."""
+        return self.entries_of_b + 1
+
+    @property
+    def entries_of_d(self) -> np.ndarray:
+        """The same for d."""
+        return self.entries_of_b + 2
 
     def single_members(self) -> np.ndarray:
         """Return the weights at which the committee equals each member, one row for each."""
@@ -84,7 +97,8 @@ class Committee(EmbeddedNetwork):
             # The axes are the member that speaks, the output, and each member's signals.
             alone = np.einsum("mk,mho->mokh", np.eye(n_members), matrix) * np.sqrt(n_members)
             bias = bias.swapaxes(1, 2)
-            parts = [alone.reshape(*bias.shape[:2], -1), bias, np.zeros_like(bias)]
+            c = d = np.zeros_like(bias)
+            parts = [alone.reshape(*bias.shape[:2], -1), bias, c, d]
             blocks.append(np.concatenate(parts, axis=-1).reshape(n_members, -1))
         return np.hstack(blocks)
 
@@ -93,14 +107,14 @@ class Committee(EmbeddedNetwork):
 
         def outputs(features: np.ndarray) -> np.ndarray:
             parts = []
-            for own, hidden, g, on_c in self._signals(features):
-                last = weights[..., own].reshape(-1, len(g), len(hidden) + 2).T
-                matrix, bias, beyond = last[:-2], last[-2], last[-1]  # the last axis is of points
+            for own, hidden, g, r in self._signals(features):
+                last = weights[..., own].reshape(-1, len(g), len(hidden) + N_BIASES).T
+                matrix, (b, c, d) = last[:-N_BIASES], last[-N_BIASES:]  # the last axis is of points
                 if weights.ndim == 1:
                     z = matrix[..., 0].T @ hidden
                 else:
                     z = np.einsum("hon,hn->on", matrix, hidden)
-                parts.append(g * (z * self._scale + bias) + on_c * beyond)
+                parts.append(g * (z * self._scale + b) + (1 - g) * c + r * d)
             return np.concatenate(parts)
 
         return outputs
@@ -109,9 +123,9 @@ class Committee(EmbeddedNetwork):
         """Return derivatives by the weights, in which the outputs are linear."""
         slopes = np.empty((*by_outputs.shape[:2], len(weights)))
         output = 0
-        for _, hidden, g, on_c in self._signals(x):
-            for own_g, own_on_c in zip(g, on_c, strict=True):
-                signals = np.vstack([self._scale * own_g * hidden, own_g, own_on_c]).T
+        for _, hidden, all_g, all_r in self._signals(x):
+            for g, r in zip(all_g, all_r, strict=True):
+                signals = np.vstack([self._scale * g * hidden, g, 1 - g, r]).T
                 slopes[..., self.columns[output]] = by_outputs[..., [output]] * signals[:, None]
                 output += 1
         return slopes
@@ -135,51 +149,43 @@ class Committee(EmbeddedNetwork):
             return hidden_signals(layers, x).reshape(-1, x.shape[1])
         return np.tile(x, (len(self.members), 1))
 
-    @cached_property
-    def _relevance(self) -> dict[int, np.ndarray]:
-        """Each feature's share of a learned term's squared slopes along the data, by branch.
-
-        The shape is ``(n_learned, n_features)``. Branches without a learned term are left out.
-        """
-        shares, n_left = {}, len(self.learned)
-        for i, (branch, members) in enumerate(share_out(self.branches, self.members)):
-            if n_left <= 0:
-                break
-            perceptron, vicinity = branch.perceptron, self.vicinities[i]
-            terms = np.tile(np.eye(perceptron.n_outputs)[:n_left], (len(vicinity.centres), 1, 1))
-            slopes = [perceptron.linearize(own, vicinity.centres, terms)[2] for own in members]
-            squares = np.mean(np.square(slopes), axis=(0, 1)) * vicinity.span**2 + TINY
-            shares[i] = squares / squares.sum(axis=1, keepdims=True)
-            n_left -= perceptron.n_outputs
-        return shares
-
     def _signals(self, features: np.ndarray) -> Iterator[tuple[slice, Any, Any, Any]]:
-        """Yield each branch's weights' positions, h ``(H, n)``, and g and c's weight, by output."""
+        """Yield each branch's weights' positions, h ``(H, n)``, and g and r ``(n_outputs, n)``."""
         first = 0
         for i, branch in enumerate(self.branches):
             count = branch.perceptron.n_outputs
             n_learned = max(len(self.learned) - first, 0)
             x = features.T[branch.seen]
             g = np.ones((count, len(features)))
-            drift = np.zeros_like(g)
+            r = np.zeros_like(g)
             if self.vicinities:
                 vicinity = self.vicinities[i]
+                drift = self.drift[first : first + count, branch.seen]
+                r = np.sqrt(drift**2 @ vicinity.overshoot(x) ** 2)
                 squared_distance = vicinity.squared_distance(x)
                 if n_learned < count:
                     g[n_learned:] = fade(squared_distance)
                 if n_learned:
-                    overshoot = np.sqrt(self._relevance[i] @ vicinity.overshoot(x) ** 2)
-                    drift[:n_learned] = DRIFT * np.minimum(overshoot, 1)
                     x = vicinity.clamp(x)
                     holding_radii = HOLDING_DISTANCE / vicinity.reach
                     g[:n_learned] = fade(squared_distance / holding_radii**2)
 
             own = slice(self.columns[first].start, self.columns[first + count - 1].stop)
-            yield own, self._hidden(i, x), g, 1 - g + drift
+            yield own, self._hidden(i, x), g, r
             first += count
 
 
+def count_members(branches: tuple[Branch, ...]) -> int:
+    """Return how many networks of these branches a committee joins."""
+    return int(np.clip(USUAL_WEIGHTS // count_joined_weights(branches, 1), 2, N_MEMBERS))
+
+
+def count_joined_weights(branches: tuple[Branch, ...], n_members: int) -> int:
+    """Return the number of a committee's own weights."""
+    return sum(branch.perceptron.n_outputs * _n_signals(branch, n_members) for branch in branches)
+
+
 def _n_signals(branch: Branch, n_members: int) -> int:
-    """Return the number of weights of each output: one for each hidden signal, b and c."""
+    """Return the number of weights of each output: one for each hidden signal, b, c and d."""
     fan_in, _ = branch.perceptron.shapes[-1]
-    return n_members * fan_in + 2
+    return n_members * fan_in + N_BIASES

@@ -13,6 +13,7 @@ from hybriduq.hybrid.ode.definition.arguments import CORRECTIONS, Specification
 from hybriduq.hybrid.ode.definition.user_functions import Values, as_rows
 from hybriduq.hybrid.ode.equations import HybridEquations
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
+from hybriduq.hybrid.ode.learned.committee import count_joined_weights, count_members
 from hybriduq.hybrid.ode.learned.embedding import (
     Branch,
     EmbeddedNetwork,
@@ -227,14 +228,15 @@ def _visible_change(misfit: Misfit, solution: _solve.Solution, p: Values, state:
     return 1 / slope if slope > 0 else 0.0
 
 
-def count_weights(spec: Specification) -> int:
-    """Return the weights that a fit needs: those of one network, or two networks' last layers."""
+def count_weights(spec: Specification) -> tuple[int, int]:
+    """Return the number of weights of one network, and of the committee that joins several."""
     speed = np.ones(len(spec.states))
     directions = _directions(spec, np.diag(speed)[:, spec.mask(spec.correct)], speed)
-    perceptrons = [branch.perceptron for branch in _branches(spec, directions.shape[1])]
-    last_layers = [perceptron.shapes[-1] for perceptron in perceptrons]
-    in_last_layers = sum((fan_in + 1) * fan_out for fan_in, fan_out in last_layers)
-    return max(sum(perceptron.n_weights for perceptron in perceptrons), 2 * in_last_layers)
+    branches = _branches(spec, directions.shape[1])
+    if not branches:
+        return 0, 0
+    of_one = sum(branch.perceptron.n_weights for branch in branches)
+    return of_one, count_joined_weights(branches, count_members(branches))
 
 
 def _branches(spec: Specification, n_rates: int) -> tuple[Branch, ...]:

@@ -91,8 +91,10 @@ class Vicinity:
         return np.minimum(np.maximum(x, lowest), highest)
 
     def overshoot(self, x: np.ndarray) -> np.ndarray:
-        """Return how far each feature of ``x (d, n)`` is beyond its limits, in its ranges."""
-        return (x - self.clamp(x)) / self.span[:, None]
+        """Return how far each feature of ``x (d, n)`` is beyond the data, up to one range."""
+        lowest, highest = self.limits[..., None]
+        beyond_limits = np.maximum(lowest - x, x - highest) / self.span[:, None]
+        return (beyond_limits + MARGIN).clip(0, 1)
 
     def contains(self, x: np.ndarray) -> np.ndarray:
         """Return which rows of ``x (n, d)`` are near the data and within the features' limits."""

@@ -1,8 +1,13 @@
 """A prior that keeps a hybrid's mechanistic quantities near those of its white box.
 
 A network can make up for almost any parameter values. If they drifted to suit it, the physics would
-be wrong wherever the network is silent. So the white box's own fit serves as a weak prior: a
+be wrong wherever a correction is silent. So the white box's own fit serves as a weak prior: a
 quantity moves only as far as the data demand, and not to spare the network some work.
+
+A model with learned terms alone is different. Its physics never answers without them, and its white
+box has bent the parameters to make up for terms that are wrongly constant. Held to those values, a
+network would learn to undo that bias on the data, and the bias would return beyond them. There the
+prior only keeps each quantity within about its own size.
 """
 
 from dataclasses import dataclass, replace
@@ -20,27 +25,29 @@ WORTH = 10
 
 
 @dataclass(frozen=True)
-class Tether:
+class WhiteBoxPrior:
     """The further residuals ``matrix @ (θ - centre)``, for the first entries θ of a vector."""
 
     centre: np.ndarray
     matrix: np.ndarray
 
     @classmethod
-    def to(cls, white_box: WhiteBox, n_entries: int, worth: float = WORTH) -> Self:
-        """Return the prior of a white box's first entries, with an SD of at most their size."""
-        measured, unknowns = white_box.misfit.measurements, white_box.misfit.unknowns
-        centre = white_box.end.vector[:n_entries]
-        size = np.maximum(
-            np.abs(centre), unknowns.usual_sizes(white_box.end.solution.size)[:n_entries]
-        )
+    def of_hybrid(cls, white_box: WhiteBox, n_entries: int) -> Self:
+        """Return the prior of the first entries, which are those that the hybrid estimates."""
+        has_corrections = bool(white_box.misfit.unknowns.spec.correct)
+        return cls.worth(WORTH if has_corrections else 0, white_box, n_entries)
 
+    @classmethod
+    def worth(cls, n_values: float, white_box: WhiteBox, n_entries: int) -> Self:
+        """Return the prior that says as much as ``n_values`` measurements of each output."""
+        measured = white_box.misfit.measurements
         least_error = SOLVER_ERROR * measured.rms(measured.values) + TINY
         error = np.maximum(measured.rms(white_box.end.residuals), least_error)
-        weight = np.sqrt(np.minimum(worth / measured.counts, 1)) / error
+        weight = np.sqrt(np.minimum(n_values / measured.counts, 1)) / error
         slopes = white_box.jacobian[:, :n_entries] * weight[measured.output, None]
-        _, triangle = np.linalg.qr(np.vstack([slopes, np.diag(1 / size)]))
-        return cls(centre, triangle)
+        within_size = np.diag(1 / white_box.sizes[:n_entries])
+        _, triangle = np.linalg.qr(np.vstack([slopes, within_size]))
+        return cls(white_box.end.vector[:n_entries], triangle)
 
     def applied(self, problem: Problem, is_used: np.ndarray) -> Problem:
         """Return the problem with these residuals, and only the measurements that are used."""

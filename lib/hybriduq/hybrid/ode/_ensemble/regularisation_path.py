@@ -26,7 +26,7 @@ LEAP = 2.5
 SETTLED = 0.1
 
 
-class Annealing:
+class RegularisationPath:
     """Training on a problem, one step at a time.
 
     ``alpha`` is the first penalty, by default one that silences the network.

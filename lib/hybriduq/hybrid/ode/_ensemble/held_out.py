@@ -1,6 +1,6 @@
 """Predictions of the held-out values, made as the finished model would make them.
 
-A member is trained and scored at full voice everywhere. The finished model falls silent away from
+A member is trained and scored without fading. The finished model falls silent away from
 its data, so a member does that too when it predicts a whole experiment. A block is another matter:
 it leaves a gap in the record that a new run would not meet.
 """
@@ -18,7 +18,7 @@ from hybriduq.hybrid.ode.learned.committee import Committee
 
 
 @dataclass(frozen=True)
-class Trials:
+class HeldOut:
     """The h held-out values of some folds, one fold after another.
 
     Attributes
@@ -29,7 +29,7 @@ class Trials:
         Shape ``(h,)``. The hybrid's residuals.
     white_box_errors
         Shape ``(h,)``. Those of the white box.
-    by_unknown_physics
+    by_missing_physics
         Shape ``(h, n_outputs)``. The residuals' derivatives by the committee's c, which is what
         the physics lacks away from the data.
     """
@@ -37,7 +37,7 @@ class Trials:
     folds: Sequence[Fold]
     errors: np.ndarray
     white_box_errors: np.ndarray
-    by_unknown_physics: np.ndarray
+    by_missing_physics: np.ndarray
 
     @property
     def positions(self) -> np.ndarray:
@@ -45,14 +45,14 @@ class Trials:
         return np.concatenate([np.flatnonzero(fold.is_held_out) for fold in self.folds])
 
 
-def hold_trials(members: Sequence[Member], reaches: list[float]) -> Trials:
+def predict_held_out(members: Sequence[Member], reaches: list[float]) -> HeldOut:
     """Let each member predict its fold."""
     errors, slopes = zip(*(_predict(member, reaches) for member in members), strict=True)
-    return Trials(
+    return HeldOut(
         folds=[member.fold for member in members],
         errors=np.concatenate(errors),
         white_box_errors=np.concatenate([member.white_box_errors for member in members]),
-        by_unknown_physics=np.nan_to_num(np.vstack(slopes)),
+        by_missing_physics=np.nan_to_num(np.vstack(slopes)),
     )
 
 
@@ -61,9 +61,9 @@ def _predict(member: Member, reaches: list[float]) -> tuple[np.ndarray, np.ndarr
     unknowns, is_held_out = member.misfit.unknowns, member.fold.is_held_out
     assert unknowns.network is not None
     errors = member.end.residuals[is_held_out]
-    at_full_voice = errors, np.zeros((len(errors), unknowns.network.n_outputs))
+    without_fading = errors, np.zeros((len(errors), unknowns.network.n_outputs))
     if not member.fold.is_whole:
-        return at_full_voice
+        return without_fading
 
     unseen = member.misfit.measurements.experiment[is_held_out]
     vicinities = Extent.of(member.misfit, member.end).vicinities(reaches, without=unseen)
@@ -76,6 +76,6 @@ def _predict(member: Member, reaches: list[float]) -> tuple[np.ndarray, np.ndarr
     try:
         end = misfit.evaluate(vector, near=member.end)
     except SimulationError:  # the physics alone may have no solution where the network had one
-        return at_full_voice
+        return without_fading
     by_weights = misfit.jacobian(end)[is_held_out, n_entries:]
     return end.residuals[is_held_out], by_weights[:, alone.entries_of_c]
