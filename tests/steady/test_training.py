@@ -87,6 +87,19 @@ def test_an_unidentifiable_product_has_a_huge_variance_and_the_rest_does_not():
     assert errors[2] == pytest.approx(ERRORS[1], rel=1e-3)
 
 
+@pytest.mark.parametrize(("start", "converged"), [(2, False), (6, True)])
+def test_a_peak_that_drifts_out_of_the_data_has_not_converged(start, converged):
+    x = np.linspace(0, 10, 50)
+    y = np.exp(-((x - 7) ** 2)) - 0.01  # the baseline pushes a misplaced peak away
+    fit = levenberg_marquardt(problem_of(lambda b: np.exp(-((x - b[0]) ** 2)) - y, [start]))
+    assert (abs(fit.parameters[0] - 7) < 0.01) == converged
+    assert fit.converged == converged
+
+
+def test_a_parameter_that_cannot_be_told_from_zero_has_converged():
+    assert levenberg_marquardt(problem_of(lambda b: b[0] - np.array([-1, 1.01]), [3])).converged
+
+
 def test_no_noise_is_claimed_without_a_spare_measurement():
     fit = levenberg_marquardt(problem_of(lambda b: box_bod(b)[:2], (100, 0.75)))
     assert np.abs(fit.residuals).max() < 1e-6

@@ -116,7 +116,8 @@ class Fit:
     history
         One row for each iteration, with the mean squared residual in the column ``mse``.
     converged
-        Whether training met its test of convergence, and was not just cut off.
+        Whether training met its test of convergence, and was not just cut off. It is false too if
+        a parameter of a ``batched`` problem has drifted to where it has no effect.
     """
 
     parameters: np.ndarray

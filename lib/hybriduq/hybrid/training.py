@@ -13,14 +13,15 @@ and sets α and β from the data. Each iteration does three things.
 3. It sets α = γ / (2 w'w) and β = (n - γ) / (2 e'e). The noise variance is 1 / (2β).
 
 A prime is a transpose, so e'e is the sum of squares. The evidence is the probability of the data
-given α and β. `objective.py` holds F, and `curvature.py` computes γ.
+given α and β. `objective.py` holds F, `curvature.py` computes γ, and `convergence.py` says when
+to stop.
 
 Notebook 2.3 builds the textbook method, and writes N for n. Its ``step`` corresponds to `descend`,
 and its ``update`` to `reestimate`. It changes the damping μ by factors of ten, whereas `descend`
 chooses μ to keep the step within a trust radius, the longest step allowed.
 
 Adam minimises e'e alone. A further trainer would be one more function from a `Problem` to a `Fit`.
-Each model calls its trainers by name, and docs/development.md lists those places.
+docs/development.md lists the places where the models look up their trainers.
 """
 
 from collections.abc import Callable
@@ -29,6 +30,13 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from hybriduq.hybrid.convergence import (
+    has_reached_minimum,
+    has_settled,
+    has_stalled,
+    is_on_plateau,
+    likelihood_gain,
+)
 from hybriduq.hybrid.curvature import Curvature, ParameterSizes
 from hybriduq.hybrid.descent import FIRST_RADIUS, LEAST_RADIUS, descend, try_step
 from hybriduq.hybrid.objective import Objective, Point, first_point
@@ -44,17 +52,8 @@ PACE = 2.0
 BENDING = 0.6
 #: α stays within these limits, between which the Hessian can be decomposed accurately.
 LEAST_ALPHA, MOST_ALPHA = 5e-9, 5e7
-#: α and the noise have settled when their logarithms change by less than this in an iteration.
-SETTLED_WITH_WEIGHTS, SETTLED_WITHOUT_WEIGHTS = 1e-4, 1e-6
 #: A new α and noise move the optimum, so after a failed step the radius is reopened to this.
 REOPENED_RADIUS = 1e-3
-#: The number of iterations over which a network's evidence must be flat.
-PATIENCE = 8
-#: In judging whether the evidence is flat, a small table counts as this many residuals.
-LEAST_COUNT = 100
-#: A costly fit without weights has stalled if this many steps gain less log likelihood than this,
-#: which is the gain of a move by a tenth of a standard error.
-STALLED_STEPS, STALLED_GAIN = 5, 5e-3
 #: The mechanistic parameters move alone for at most this many steps.
 MOST_STEPS_ALONE = 50
 #: A leverage above this means that a fitted value is just its own measurement.
@@ -118,7 +117,7 @@ def levenberg_marquardt(
             radius = max(radius, REOPENED_RADIUS)
         else:
             is_linear = np.array_equal(new_point.jacobian, point.jacobian)
-            gains.append(_gain(objective, point, new_point))
+            gains.append(likelihood_gain(objective, point, new_point))
             point = new_point
 
         # Steps 2 and 3: update α and β.
@@ -126,13 +125,11 @@ def levenberg_marquardt(
         pace = PACE if problem.n_weights else np.inf
         objective = reestimate(objective, point, curvature, is_linear=is_linear, pace=pace)
 
-        converged = has_stopped and _has_settled(previous, objective)
-        if problem.n_weights and _evidence_is_flat(history, objective, tol):
-            converged = True
-        if not (problem.n_weights or problem.batched) and len(gains) >= STALLED_STEPS:
-            converged |= sum(gains[-STALLED_STEPS:]) < STALLED_GAIN
+        is_at_rest = has_stopped and has_settled(previous, objective)
+        converged = is_at_rest or has_stalled(objective, history, gains, tol)
 
     best.consider(objective, point, Curvature(objective, point, sizes.follow(point)))
+    converged = converged and not is_on_plateau(best.objective, best.point)
     return posterior_at(best.objective, best.point, sizes, history, converged)
 
 
@@ -214,31 +211,6 @@ def _fit_mechanism_alone(objective: Objective, point: Point, sizes: ParameterSiz
     return point
 
 
-def _gain(objective: Objective, before: Point, after: Point) -> float:
-    """Return a step's gain in log likelihood, if the residuals are what sets the noise."""
-    fallen_to = objective(after.parameters, after.residuals)
-    share_left = fallen_to / objective(before.parameters, before.residuals)
-    return float(-np.log(share_left) * len(after.residuals) / 2)
-
-
-def _has_settled(previous: Objective, objective: Objective) -> bool:
-    """Whether α and the noise have stopped changing."""
-    ratios = (objective.noise / previous.noise) ** 2
-    tolerance = SETTLED_WITHOUT_WEIGHTS
-    if objective.problem.n_weights:
-        ratios = np.append(ratios, objective.alpha / previous.alpha)
-        tolerance = SETTLED_WITH_WEIGHTS
-    return bool(np.abs(np.log(ratios)).max() < tolerance)
-
-
-def _evidence_is_flat(history: list[dict[str, float]], objective: Objective, tol: float) -> bool:
-    """Whether the last iterations changed the log evidence by less than ``tol`` a residual."""
-    recent = [row["log_evidence"] for row in history[-PATIENCE:]]
-    # Autocorrelated residuals make the evidence jitter more, so they count for more.
-    count = max(objective.counts @ np.sqrt(objective.redundancy), LEAST_COUNT)
-    return len(history) > PATIENCE and bool(np.ptp(recent) < tol * count)
-
-
 def progress(objective: Objective, point: Point, curvature: Curvature) -> dict[str, float]:
     """Return one row of the history."""
     weights = point.parameters[objective.problem.n_mechanistic :]
@@ -283,12 +255,6 @@ def posterior_at(
 
 #: After Adam, α and the noise are updated at most this many times, with the parameters held.
 MOST_UPDATES = 20
-#: Adam's error is level if the last tenth of the epochs changed it by less than this share.
-LEVEL = 0.01
-#: Mechanistic parameters are at their optimum if it is within this many standard errors.
-NEAR_OPTIMUM = 0.3
-#: A fit is exact if its mean squared residual has fallen to this share of the first.
-EXACT_FIT = 1e-12
 
 
 def adam(
@@ -380,37 +346,8 @@ def adam(
     if has_lost_patience and validation is not None:
         converged = True  # early stopping is meant to end before the minimum
     else:
-        converged = _has_reached_minimum(problem, parameters, history)
+        converged = has_reached_minimum(problem, parameters, history)
     return _fit_at(problem, parameters, history, converged)
-
-
-@np.errstate(all="ignore")
-def _has_reached_minimum(
-    problem: Problem, parameters: np.ndarray, history: list[dict[str, float]]
-) -> bool:
-    """Whether Adam's error has levelled off, with the mechanistic parameters at their optimum."""
-    mse = np.array([row["mse"] for row in history])
-    least_mse = np.nanmin(mse)
-    if least_mse <= EXACT_FIT * mse[0]:
-        return True
-    # Too short a step also changes the error little, but it never changed it much either.
-    recent_change = np.ptp(mse[-2 - len(mse) // 10 :])
-    is_level = bool(recent_change < LEVEL * min(least_mse, mse[0] - least_mse))
-    if problem.linearize is None or not problem.n_mechanistic:
-        return is_level
-
-    # In a narrow valley the error is level far from the optimum, but a Gauss-Newton step sees that.
-    point = first_point(problem, parameters)
-    objective = Objective.starting_at(problem, point)
-    objective = replace(objective, least_noise=np.zeros(1)).with_noise(
-        np.ones(len(objective.noise))
-    )
-    is_mechanistic = np.arange(len(parameters)) < problem.n_mechanistic
-    sizes = ParameterSizes(objective, point).follow(point) * is_mechanistic
-    misfit_per_residual = np.mean(objective.beta * point.residuals**2)
-    promised_fall = Curvature(objective, point, sizes).promised_fall()
-    is_at_optimum = bool(promised_fall < NEAR_OPTIMUM**2 * misfit_per_residual)
-    return is_at_optimum and (is_level or not problem.n_weights)
 
 
 @np.errstate(all="ignore")
@@ -439,6 +376,6 @@ def _fit_at(
         curvature = Curvature(objective, point, sizes.follow(point), hold_bounds=False)
         previous = objective
         objective = reestimate(objective, point, curvature, is_linear=False, pace=np.inf)
-        if _has_settled(previous, objective):
+        if has_settled(previous, objective):
             break
     return posterior_at(objective, point, sizes, history, converged)
