@@ -49,6 +49,18 @@ def test_estimates_and_errors_agree_with_curve_fit():
     assert_allclose(estimates["standard_error"], np.diag(covariance) ** 0.5, rtol=1e-3)
 
 
+def test_the_errors_allow_for_physics_that_the_model_lacks():
+    table = measurements(0.01, size_spread=2.0)  # which the calibration cannot change
+    estimates = calibrate(DECANTER, pd.concat([table] * 5)).estimates
+    shifts = (estimates["value"] - estimates["start"]).abs()
+    assert shifts["settling_factor"] > 0.05
+    assert (shifts < 2 * estimates["standard_error"]).all()
+    # More of the same rows do not make a systematic error smaller.
+    more = calibrate(DECANTER, pd.concat([table] * 20)).estimates
+    cell = "settling_factor", "standard_error"
+    assert more.loc[cell] == pytest.approx(estimates.loc[cell], rel=0.05)
+
+
 def test_one_output_is_enough_and_a_limit_is_flagged():
     fit = calibrate(
         DECANTER, measurements(gel_point=0.19).drop(columns="centrate"), "cone_efficiency"

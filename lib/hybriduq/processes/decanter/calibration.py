@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 from scipy.optimize import least_squares
 
 from hybriduq import tables
@@ -26,6 +27,8 @@ INVOLVED = 0.01
 NEAR_LIMIT = 1e-3
 #: A value may fall to this share of its start, since a logarithm cannot reach zero.
 FLOOR = 1e-12
+#: Noise in an output is mistaken for a pattern with this probability.
+FALSE_ALARMS = 0.005
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class Calibration:
         The model with the new values.
     estimates
         A row per value: ``start``, ``value``, ``standard_error``, and ``at_limit`` if the fit
-        stopped at the end of the value's range. The errors take the misfit as independent noise.
+        stopped at the end of the value's range. The errors allow for noise, and for a misfit that
+        follows the operating point.
     rmse
         The misfit of each measured output, in wt%.
     """
@@ -115,11 +119,23 @@ def calibrate(
     # The misfit estimates the noise. An error in a logarithm is a relative error in the value.
     degrees_of_freedom = known.sum() - len(names)
     noise = np.sqrt(fit.fun @ fit.fun / degrees_of_freedom)
+    variances = (noise * axes.standard_errors()) ** 2
+
+    # Missing physics leaves a pattern in the misfit, which does not average out. The fit has
+    # absorbed a part of it, and that part is taken to be as large as the one that is left.
+    influences = np.linalg.pinv(fit.jac)  # of each measurement on each value
+    operating_points = np.column_stack(np.broadcast_arrays(*point.values()))
+    rows, outputs = np.nonzero(known)
+    for output in np.unique(outputs):
+        own = outputs == output
+        pattern = _squares_in_pattern(fit.fun[own], operating_points[rows[own]])
+        variances += pattern * np.sum(influences[:, own] ** 2, axis=1)
+
     values = np.exp(fit.x)
     estimates = {
         "start": start,
         "value": values,
-        "standard_error": values * noise * axes.standard_errors(),
+        "standard_error": values * np.sqrt(variances),
         "at_limit": np.minimum(fit.x - low, high - fit.x) < NEAR_LIMIT,
     }
 
@@ -127,6 +143,26 @@ def calibrate(
     squared_misfit = pd.DataFrame((fitted(point) - measured) ** 2, columns=OUTPUTS)
     rmse = np.sqrt(squared_misfit.mean().dropna())
     return Calibration(fitted, pd.DataFrame(estimates, index=names), rmse.to_dict())
+
+
+def _squares_in_pattern(misfit: Array, points: Array) -> float:
+    """Return the part of the misfit's sum of squares that follows the operating ``points (n, 5)``.
+
+    The misfit is regressed on the variables and their squares, with at most one term for two rows.
+    The result is zero unless an F test finds more than noise would give.
+    """
+    ranges = np.ptp(points, axis=0)
+    scaled = (points - points.mean(axis=0))[:, ranges > 0] / ranges[ranges > 0]
+    terms = np.column_stack([np.ones(len(misfit)), scaled, scaled**2])[:, : len(misfit) // 2]
+    if not terms.size:
+        return 0.0
+    slopes, _, n_terms, _ = np.linalg.lstsq(terms, misfit)
+    fitted = terms @ slopes
+    freedom = len(misfit) - n_terms
+    noise_variance = np.sum((misfit - fitted) ** 2) / freedom
+    by_noise = n_terms * noise_variance
+    is_significant = fitted @ fitted > stats.f.isf(FALSE_ALARMS, n_terms, freedom) * by_noise
+    return float(fitted @ fitted - by_noise) if is_significant else 0.0
 
 
 def _measurements(table: pd.DataFrame) -> Array:
