@@ -47,6 +47,18 @@ def test_the_hand_over_is_continuous_and_ends_at_the_white_box(model):
     assert (std[:, 0] > 3).all()
 
 
+def test_the_band_outside_holds_the_correction_that_has_faded_out(tmp_path):
+    rng = np.random.default_rng(0)
+    x, beyond = rng.uniform(size=(40, 1)), np.array([[1.1], [1.2], [1.3], [1.5]])
+    model = hq.ParallelHybrid(first_input, hidden=(5,))
+    model.fit(x, rng.normal(x + x**2 / 2, 0.01).ravel())
+    lower, upper = model.interval(beyond)
+    truth = (beyond + beyond**2 / 2).ravel()
+    assert (lower < truth).all() and (truth < upper).all()
+    hq.save(model, path := tmp_path / "grey.model")
+    np.testing.assert_array_equal(hq.load(path, white_box=first_input).interval(beyond)[1], upper)
+
+
 def test_outputs_keep_their_bounds():
     model = hq.ParallelHybrid(white_box, hidden=(3,), output_bounds=[(0, None), (None, 61)])
     np.testing.assert_array_equal(model.fit(*table(0, 30)).predict([[-5, 9, 0]]), [[0, 61]])

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -112,6 +114,19 @@ def test_a_latent_temperature_in_an_exponent_is_found(energy, bounds):
     np.testing.assert_allclose(model.fit(X[:60], y).latent(X[:60])[:, 0], temperature, atol=0.2)
 
 
-def test_a_fit_that_ends_against_nan_says_so():
-    with pytest.warns(UserWarning, match="latent_bounds"):
-        hq.SerialHybrid(lambda X, z: z.sqrt()).fit(X[:60], X[:60, 1] - 1)
+@pytest.mark.parametrize(("edge", "sign"), [(0, 1), (5, -1)])
+def test_the_edge_of_the_white_boxs_domain_becomes_a_bound(edge, sign):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(40, 1))
+    model = hq.SerialHybrid(lambda X, z: (sign * (z - edge)).sqrt(), hidden=(3,), max_iter=60)
+    with warnings.catch_warnings(action="error"):
+        model.fit(x, rng.normal(x[:, 0] ** 2, 0.01))
+    np.testing.assert_allclose(model.predict(x), x[:, 0] ** 2, atol=0.03)
+    assert np.isfinite(model.predict(np.linspace(-9, 9, 50)[:, None])).all()
+
+
+def test_a_fit_that_ends_against_an_edge_that_no_bound_describes_says_so():
+    model = hq.SerialHybrid(lambda X, z: (z - X[:, 1:]).sqrt(), hidden=())
+    with pytest.warns(UserWarning, match="latent_bounds") as caught:
+        model.fit(X[:60], X[:60, 1] - 1)
+    assert caught[0].filename == __file__

@@ -1,12 +1,16 @@
 import numpy as np
 import pytest
 from scipy.optimize import approx_fprime
+from scipy.signal import lfilter
 from scipy.stats import multivariate_normal
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.gaussian_process.kernels import Matern
 from sklearn.linear_model import BayesianRidge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import hybriduq as hq
+from hybriduq.compendium.datasets import locate
 from hybriduq.hybrid.steady import gaussian_process
 from hybriduq.hybrid.steady.gaussian_process import CovarianceFunction, fit_processes
 from hybriduq.hybrid.steady.replicates import sample_numbers
@@ -73,6 +77,51 @@ def test_it_matches_the_right_specialist_for_each_output_and_its_intervals_cover
     assert (sensor.predict(x[100:] + 5, return_std=True)[1][:, 1] > 2 * std[:, 1].mean()).all()
 
 
+def drifting_plant(seed):
+    """Inputs that wander slowly, and an error that does so too."""
+    shocks = np.random.default_rng(seed).normal(size=(260, 7))
+    wandering = lfilter([0.3], [1, -0.95], shocks, axis=0)[100:]
+    x, drift = wandering[:, :6], wandering[:, 6]
+    return x, x[:, 0] - x[:, 1] / 2 + 0.3 * drift
+
+
+def test_the_band_of_a_record_in_time_order_holds_for_later_rows(tmp_path):
+    covered = []
+    for seed in range(4):
+        x, y = drifting_plant(seed)
+        sensor = hq.SoftSensor().fit(x[:80], y[:80])
+        assert sensor.later_rmse_ > 1.2 * sensor.held_out_rmse_
+        mean, std = sensor.predict(x[80:], return_std=True)
+        covered.append(np.abs(mean - y[80:]) < 1.96 * std)
+    assert np.mean(covered) > 0.88
+    hq.save(sensor, tmp_path / "sensor.model")
+    np.testing.assert_array_equal(
+        hq.load(tmp_path / "sensor.model").predict(x[80:], True), (mean, std)
+    )
+
+
+def test_it_keeps_up_with_ridge_on_the_measured_tower_in_time_order():
+    if not (path := locate("distillation_tower.csv")):
+        pytest.skip("The measured data have not been fetched.")
+    values = hq.read_table(path).drop(columns="Date").to_numpy(float)
+    x, y = values[:, :-1], values[:, -1]
+    sensor = hq.SoftSensor().fit(x[:159], y[:159])
+    mean, std = sensor.predict(x[159:], return_std=True)
+    ridge = make_pipeline(StandardScaler(), BayesianRidge()).fit(x[:159], y[:159]).predict(x[159:])
+    assert np.linalg.norm(mean - y[159:]) < 1.1 * np.linalg.norm(ridge - y[159:])
+    assert np.mean(np.abs(mean - y[159:]) < 1.96 * std) > 0.9
+    assert sensor.outliers_ == []
+
+
+@pytest.mark.parametrize("column", [0, 2], ids=["input", "output"])
+def test_a_sorted_table_is_not_taken_for_a_record(column):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(40, 2))
+    table = np.column_stack([x, rng.normal(x.sum(axis=1), 0.05)])
+    table = table[np.argsort(table[:, column])]
+    assert np.isnan(hq.SoftSensor().fit(table[:, :2], table[:, 2]).later_rmse_).all()
+
+
 def test_sizes_beyond_the_limits_are_refused():
     with pytest.raises(ValueError, match="too many"):
         hq.SoftSensor().fit(np.ones((100_001, 1)), np.ones(100_001))
@@ -85,7 +134,9 @@ def test_copied_rows_and_a_wild_measurement_leave_the_intervals_sensible():
     x = rng.uniform(size=(340, 3))
     y = np.sin(3 * x[:, 0]) + x[:, 1] + rng.normal(0, 0.05, 340)
     both = np.column_stack([y, y + 10 * (np.arange(340) == 3)])
-    sensor = hq.SoftSensor().fit(np.tile(x[:40], (3, 1)), np.tile(both[:40], (3, 1)))
+    sensor = hq.SoftSensor(keep_outliers=True).fit(
+        np.tile(x[:40], (3, 1)), np.tile(both[:40], (3, 1))
+    )
     mean, std = sensor.predict(x[40:], return_std=True)
     assert np.mean(np.abs(mean[:, 0] - y[40:]) < 1.96 * std[:, 0]) > 0.88
     assert np.median(std[:, 1]) < 2 * both[:40, 1].std()

@@ -67,7 +67,7 @@ def search_width(
         The seed of the folds and of the proposals.
     """
     if isinstance(cv, int):
-        cv = _folds_of_samples(X, cv, random_state)
+        cv = _folds_of_samples(samples_of(X, y), cv, random_state)
     splits = list(check_cv(cv).split(X, y))
     fold_sizes = [len(held_out) for _, held_out in splits]
 
@@ -94,9 +94,10 @@ def search_width(
     return WidthSearch(study.best_params["width"], trials.rename_axis("trial"))
 
 
-def _folds_of_samples(X: Any, n_folds: int, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def _folds_of_samples(
+    samples: np.ndarray, n_folds: int, seed: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
     """Return each fold's training and held-out rows. Replicate rows would give each other away."""
-    samples = samples_of(X)
     numbers = np.unique(samples)
     splitter = KFold(min(n_folds, len(numbers)), shuffle=True, random_state=seed)
     folds = []

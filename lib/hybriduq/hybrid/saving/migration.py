@@ -11,6 +11,7 @@ import numpy as np
 
 from hybriduq.hybrid.saving import steady_records
 from hybriduq.hybrid.saving.sensor_records import NO_CHILD, fold_record
+from hybriduq.hybrid.steady.trees import TreeSum
 from hybriduq.tables import find_column
 
 Record = dict[str, Any]
@@ -166,6 +167,9 @@ def _stack(old: Any) -> Record:
     for name, (_, member) in zip(kept, old.members, strict=True):
         if name == "boosted trees":
             members[name] = {"folds": [_histogram_trees(model) for model in member.models]}
+        elif name == "extra trees":
+            forests = [[each.tree_ for each in model.estimators_] for model in member.models]
+            members[name] = {"folds": [fold_record(TreeSum(t, divisor=len(t))) for t in forests]}
         elif hasattr(member, "models"):
             members[name] = {"folds": [fold_record(model) for model in member.models]}
         elif hasattr(member, "powers"):

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.ensemble import ExtraTreesRegressor, GradientBoostingRegressor
 from sklearn.linear_model import BayesianRidge
 
 from hybriduq.hybrid.saving.keys import Keys
@@ -17,8 +16,12 @@ from hybriduq.hybrid.steady.gaussian_process import (
     GaussianProcess,
     ProcessAverage,
 )
+from hybriduq.hybrid.steady.learners import FoldAverage, UnskewedProcesses
+from hybriduq.hybrid.steady.noise_growth import NoiseGrowth
 from hybriduq.hybrid.steady.regressor import Scaling
-from hybriduq.hybrid.steady.soft_sensor import FoldAverage, Stack, UnskewedProcesses
+from hybriduq.hybrid.steady.stack import Stack
+from hybriduq.hybrid.steady.time_order import LaterRows
+from hybriduq.hybrid.steady.trees import TreeSum
 
 Record = dict[str, Any]
 
@@ -110,6 +113,9 @@ def stack_record(stack: Stack) -> Record:
         "error_scale": stack.error_scale,
         "replicate_sd": stack.replicate_sd,
         "setting_offsets": stack.setting_offsets,
+        "noise_growth": asdict(stack.growth),
+        "zero": stack.zero,
+        "later_rows": asdict(stack.later) if stack.later else None,
     }
 
 
@@ -132,6 +138,9 @@ def build_stack(record: Record) -> Stack:
         error_scale=record["error_scale"],
         replicate_sd=record["replicate_sd"],
         setting_offsets=record["setting_offsets"],
+        growth=NoiseGrowth(**record.get("noise_growth", {})),
+        zero=record.get("zero", 0.0),
+        later=LaterRows(**record["later_rows"]) if record.get("later_rows") else None,
     )
 
 
@@ -139,17 +148,12 @@ def fold_record(model: Any) -> Record:
     """Return the fields of the `StoredLine` or `StoredTrees` that predicts as ``model`` does."""
     if isinstance(model, BayesianRidge):
         return {"slopes": model.coef_, "intercept": model.intercept_}
-    if isinstance(model, ExtraTreesRegressor):
-        trees = _nodes(model.estimators_, factor=1.0)
-        return trees | {"start": 0.0, "divisor": len(model.estimators_)}
-    if isinstance(model, GradientBoostingRegressor):
-        trees = _nodes(model.estimators_.ravel(), factor=model.learning_rate)
-        return trees | {"start": model.init_.constant_.item(), "divisor": 1}
+    if isinstance(model, TreeSum):
+        return _nodes(model.trees, model.rate) | {"start": model.start, "divisor": model.divisor}
     return asdict(model)  # it was loaded from a file
 
 
-def _nodes(estimators: Any, factor: float) -> Record:
-    trees = [estimator.tree_ for estimator in estimators]
+def _nodes(trees: list[Any], factor: float) -> Record:
     return {
         "sizes": np.array([tree.node_count for tree in trees]),
         "feature": np.concatenate([tree.feature for tree in trees]),

@@ -1,8 +1,10 @@
 """The five steady-state regressors as records, and back."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from hybriduq.hybrid.network import Network
@@ -12,6 +14,7 @@ from hybriduq.hybrid.saving.probes import Probe, evenly_chosen
 from hybriduq.hybrid.saving.sensor_records import build_stack, stack_record
 from hybriduq.hybrid.steady.bayesian_mlp import BayesianMLP
 from hybriduq.hybrid.steady.latent import Link
+from hybriduq.hybrid.steady.noise_growth import NoiseGrowth
 from hybriduq.hybrid.steady.parallel import ParallelHybrid
 from hybriduq.hybrid.steady.poly_mlp import PolyMLP
 from hybriduq.hybrid.steady.region import Region
@@ -146,6 +149,10 @@ def _fit_record(model: Any) -> dict[str, Any]:
         link = model._link
         fit["latent_bounds"] = (link.lower, link.upper)
         fit["latent_offset"], fit["latent_scale"] = link.offset, link.scale
+    if hasattr(model, "_growths"):
+        fit["noise_growth"] = [asdict(growth) for growth in model._growths]
+    if isinstance(model, ParallelHybrid):
+        fit["sd_includes_faded_correction"] = model._counts_faded
     return fit
 
 
@@ -155,3 +162,14 @@ def _restore_fit(model: Any, fit: dict[str, Any]) -> None:
     if isinstance(model, SerialHybrid):
         lower, upper = fit["latent_bounds"]
         model._link = Link(lower, upper, fit["latent_offset"], fit["latent_scale"])
+
+    # A file that lacks these entries still gives the answers that it was saved with.
+    if not isinstance(model, PolyMLP):
+        model.outliers_ = getattr(model, "outliers_", [])
+    if isinstance(model, SoftSensor):
+        model.later_rmse_ = getattr(model, "later_rmse_", np.full(model.n_outputs_, np.nan))
+    if isinstance(model, ParallelHybrid):
+        model._counts_faded = fit.get("sd_includes_faded_correction", False)
+    if isinstance(model, BayesianMLP | ParallelHybrid | SerialHybrid):
+        entries = fit.get("noise_growth", [{}] * model.n_outputs_)
+        model._growths = [NoiseGrowth(**entry) for entry in entries]

@@ -19,12 +19,12 @@ from numpy.typing import ArrayLike
 from hybriduq.hybrid.network import Network
 from hybriduq.hybrid.problem import check_size
 from hybriduq.hybrid.steady.network_fit import (
-    allow_for_weaker_prior,
     best_of_starts,
     posterior_std,
     regression_problem,
     train_on_sample_means,
 )
+from hybriduq.hybrid.steady.noise_growth import grown_sd, growths_of
 from hybriduq.hybrid.steady.regressor import Scaling, TableRegressor, one_each, samples_of
 from hybriduq.hybrid.steady.replicates import replicate_scatter, sample_means
 from hybriduq.threads import single_threaded
@@ -44,6 +44,9 @@ class BayesianMLP(TableRegressor):
         ``"sigmoid"`` (logistic), ``"tanh"`` or ``"relu"``.
     noise_floor
         The least noise SD to assume, in y's units: one number, or one for each output.
+    keep_outliers
+        Whether to fit every row. By default a row with a gross error, such as a slipped decimal
+        point, is left out with a warning.
     max_iter
         The most iterations from each start.
     random_state
@@ -64,7 +67,9 @@ class BayesianMLP(TableRegressor):
     gamma_
         How many of the weights the data determine.
     noise_
-        The estimated noise SD of one row, for each output, in y's units.
+        The estimated noise SD of an average row, for each output, in y's units.
+    outliers_
+        The rows that were left out for a gross error, as a list of their index labels or positions.
     log_evidence_
         The log probability of the standardised data.
     history_
@@ -79,12 +84,14 @@ class BayesianMLP(TableRegressor):
         *,
         activation: str = "sigmoid",
         noise_floor: ArrayLike = 0.0,
+        keep_outliers: bool = False,
         max_iter: int = 200,
         random_state: Any = 0,
     ) -> None:
         self.hidden = hidden
         self.activation = activation
         self.noise_floor = noise_floor
+        self.keep_outliers = keep_outliers
         self.max_iter = max_iter
         self.random_state = random_state
 
@@ -102,28 +109,31 @@ class BayesianMLP(TableRegressor):
             outputs.
         """
         x, y = self._training_data(X, y)
-        network = Network(self.n_features_in_, self.hidden, self.n_outputs_, self.activation)
-        check_size(y.size, network.n_weights)
+        self.network_ = Network(self.n_features_in_, self.hidden, self.n_outputs_, self.activation)
+        check_size(y.size, self.network_.n_weights)
+        self._fit_without_outliers(X, x, y, lambda kept: self._fit_rows(x[kept], y[kept]))
+        return self
+
+    def _fit_rows(self, x: np.ndarray, y: np.ndarray) -> None:
         # Replicate rows may share an error, which the network would take for signal.
-        samples = samples_of(x)
+        samples = samples_of(x, y)
         x_means, y_means = sample_means(x, samples), sample_means(y, samples)
         x_scaling, y_scaling = Scaling.of(x_means), Scaling.of(y_means)
 
         floor = one_each(self.noise_floor, self.n_outputs_, "noise_floor")
         # A constant output is restored exactly. A wide noise keeps it from steering the others.
         floor = np.divide(floor, y_scaling.sd, out=np.ones(len(floor)), where=y_scaling.varies)
-        problem = regression_problem(network, x_scaling(x_means), y_scaling(y_means), floor)
+        problem = regression_problem(self.network_, x_scaling(x_means), y_scaling(y_means), floor)
         rng = self._generator()
-        train = partial(best_of_starts, network=network, rng=rng, max_iter=self.max_iter)
-        fit = train_on_sample_means(train, problem, y_scaling(y), samples)
-
+        train = partial(best_of_starts, network=self.network_, rng=rng, max_iter=self.max_iter)
+        self.fit_ = train_on_sample_means(train, problem, y_scaling(y), samples)
         self._x_scaling, self._y_scaling = x_scaling, y_scaling
-        self.network_ = network
-        self.fit_ = allow_for_weaker_prior(problem, fit)
-        residuals = y_scaling.restore(network(fit.parameters, x_scaling(x))) - y
-        self.noise_ = np.hypot(fit.noise * y_scaling.sd, replicate_scatter(residuals, samples))
+
+        fitted = self._mean(x)
+        scatter = replicate_scatter(fitted - y, samples)
+        self.noise_ = np.hypot(self.fit_.noise * y_scaling.sd, scatter)
+        self._growths = growths_of(fitted, y, self._model_sd(x), self.noise_, samples)
         self._report_training()
-        return self
 
     def _report_training(self) -> None:
         """Set the attributes that describe the training, in the paper's terms."""
@@ -157,11 +167,11 @@ class BayesianMLP(TableRegressor):
             noise included.
         """
         x = self._inputs(X)
-        outputs = self.network_(self.fit_.parameters, self._x_scaling(x))
-        mean = self._shaped(self._y_scaling.restore(outputs))
+        mean = self._mean(x)
         if not return_std:
-            return mean
-        return mean, np.hypot(self.model_std(X), self.noise_)
+            return self._shaped(mean)
+        sd = grown_sd(self._growths, self._model_sd(x) ** 2 + self.noise_**2, mean)
+        return self._shaped(mean), self._shaped(sd)
 
     def model_std(self, X: Any) -> np.ndarray:
         """Return the SD of the prediction itself, without measurement noise, in y's shape.
@@ -171,11 +181,14 @@ class BayesianMLP(TableRegressor):
         X
             The inputs, of shape ``(n, d)``, with the columns and units of the fit.
         """
-        x = self._inputs(X)
+        return self._shaped(self._model_sd(self._inputs(X)))
 
+    def _mean(self, x: np.ndarray) -> np.ndarray:
+        return self._y_scaling.restore(self.network_(self.fit_.parameters, self._x_scaling(x)))
+
+    def _model_sd(self, x: np.ndarray) -> np.ndarray:
         def jacobian_at(rows: np.ndarray) -> np.ndarray:
             _, by_weights, _ = self.network_.linearize(self.fit_.parameters, rows)
             return by_weights
 
-        scaled_std = posterior_std(self.fit_, jacobian_at, self._x_scaling(x))
-        return self._shaped(scaled_std * self._y_scaling.sd)
+        return posterior_std(self.fit_, jacobian_at, self._x_scaling(x)) * self._y_scaling.sd

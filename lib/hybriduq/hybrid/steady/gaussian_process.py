@@ -11,6 +11,7 @@ gradient takes two matrix products, which makes it affordable to cross-validate 
 Inputs and outputs must be standardised.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
@@ -42,14 +43,17 @@ LOG_LENGTH_BOUNDS = (-4, 8)
 #: The rate of the exponential prior on 1 / length, which switches idle inputs off.
 SPARSITY = 2.5
 #: The optimiser stops early, since predictions barely depend on the length scales' last digits.
-OPTIMISER_OPTIONS = {"maxfun": 80, "ftol": 1e-5}
+OPTIMISER_OPTIONS = {"maxfun": 80, "ftol": 1e-4, "gtol": 0.1, "maxcor": 30}
+#: n rows fix the noise far more sharply than anything else. So the optimiser measures its logarithm
+#: in units of this over √n, which saves steps.
+NOISE_UNIT = 2
 
 #: The variance of the unknown constant: that of the standardised output.
 CONSTANT_VARIANCE = 1.0
 #: This share is added to C's diagonal, so that round-off cannot make C indefinite.
 JITTER = 1e-11
 #: Beyond this r², exp(-r² / 2) is negligible, and arithmetic on still smaller numbers is slow.
-LARGEST_SQUARED_DISTANCE = 200
+LARGEST_SQUARE = 200
 
 #: Length scales overfit a table with few rows, or with few rows for each input, so there they are
 #: cross-validated. Beyond the last limit that takes too long.
@@ -92,13 +96,19 @@ class CovarianceFunction:
     @classmethod
     def from_logs(cls, logs: np.ndarray, smoothness: float) -> Self:
         """Take the logarithms of the d lengths and then of the three SDs, as the optimiser does."""
-        *lengths, curved_sd, trend_sd, noise_sd = np.exp(logs)
-        return cls(np.array(lengths), curved_sd, trend_sd, noise_sd, smoothness)
+        lengths = np.exp(logs[: -len(SD_PRIORS)])
+        curved_sd, trend_sd, noise_sd = np.exp(logs[-len(SD_PRIORS) :])
+        return cls(lengths, curved_sd, trend_sd, noise_sd, smoothness)
+
+    def logs(self) -> np.ndarray:
+        """Undo `from_logs`."""
+        return np.log([*self.lengths, self.curved_sd, self.trend_sd, self.noise_sd])
 
     def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Return k between the rows of ``a (n, d)`` and of ``b (m, d)``, as ``(n, m)``."""
-        curved, _, trend = self._terms(a, b)
-        return curved + trend + CONSTANT_VARIANCE
+        u, v = a / self.lengths, b / self.lengths
+        curved, _ = self._curved(u, v)
+        return self._with_trend(curved, u, v)
 
     def prior_variance(self, x: np.ndarray) -> np.ndarray:
         """Return k(x, x) + σ² for each row."""
@@ -115,80 +125,99 @@ class CovarianceFunction:
 
         For any parameter θ, dL/dθ = ½ Σ_ij W_ij dC_ij/dθ, with W = C⁻¹ - αα'.
         """
-        curved, falloff, trend = self._terms(x, x)
-        factor = self._factor(curved + trend + CONSTANT_VARIANCE)
+        u = x / self.lengths
+        curved, falloff = self._curved(u, u)
+        factor = self._factor(self._with_trend(curved, u, u))
         log_determinant = 2 * np.log(factor.diagonal()).sum()
-        lower_half, _ = linalg.lapack.dpotri(factor, lower=True)  # C⁻¹, from C's factor
-        precision = lower_half + np.tril(lower_half, -1).T
-        alpha = precision @ y
+        lower_half, _ = linalg.lapack.dpotri(factor, lower=True, overwrite_c=True)
+        W = lower_half + lower_half.T  # so far C⁻¹, but with its diagonal doubled
+        np.fill_diagonal(W, lower_half.diagonal())
+        alpha = W @ y
         value = (y @ alpha + log_determinant) / 2
-        W = precision - np.outer(alpha, alpha)
+        W -= np.outer(alpha, alpha)
 
         # A term that is proportional to sd² has twice itself as its derivative by ln sd.
-        by_sds = [np.vdot(W, curved), np.vdot(W, trend), self.noise_sd**2 * np.trace(W)]
+        trend_by_input = self.trend_sd**2 * (u * (W @ u)).sum(axis=0)
+        by_sds = [np.vdot(W, curved), trend_by_input.sum(), self.noise_sd**2 * W.trace()]
 
         # By the ln length of one input, dC_ij = falloff_ij (u_i - u_j)² - 2 trend_sd² u_i u_j.
         # With the square multiplied out, the sums for all inputs become matrix products.
-        u = x / self.lengths
-        weighted_falloff = W * falloff
-        from_squares = weighted_falloff.sum(axis=0) @ u**2
-        cross_weights = weighted_falloff + self.trend_sd**2 * W
-        from_products = np.sum(u * (cross_weights @ u), axis=0)
-        return value, np.append(from_squares - from_products, by_sds)
+        W *= falloff
+        from_squares = W.sum(axis=0) @ u**2
+        from_products = (u * (W @ u)).sum(axis=0)
+        return value, np.concatenate([from_squares - from_products - trend_by_input, by_sds])
 
-    def _terms(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the curved term, its falloff -(1/r) d/dr, and the trend term."""
-        u, v = a / self.lengths, b / self.lengths
-        products = u @ v.T
-        r_squared = np.sum(u**2, axis=1)[:, None] + np.sum(v**2, axis=1) - 2 * products
-        r_squared = np.maximum(r_squared, 0)
-        trend = self.trend_sd**2 * products
+    def _curved(self, u: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the curved term, and its falloff -(1/r) d/dr."""
+        r_squared = -2 * u @ v.T
+        r_squared += (u**2).sum(axis=1)[:, None]
+        r_squared += (v**2).sum(axis=1)
+        np.maximum(r_squared, 0, out=r_squared)
 
         if self.smoothness == np.inf:  # ρ = exp(-r² / 2)
-            r_squared = np.minimum(r_squared, LARGEST_SQUARED_DISTANCE)
-            curved = self.curved_sd**2 * np.exp(-r_squared / 2)
-            return curved, curved, trend
+            curved = self.curved_sd**2 * np.exp(-np.minimum(r_squared, LARGEST_SQUARE) / 2)
+            return curved, curved
         s = np.sqrt(2 * self.smoothness * r_squared)
-        decay = self.curved_sd**2 * np.exp(-s)
+        decay = np.exp(2 * np.log(self.curved_sd) - s)
         first_terms = (1 + s) * decay
         if self.smoothness == 1.5:  # ρ = (1 + s) exp(-s)
-            return first_terms, 3 * decay, trend
+            return first_terms, 3 * decay
         curved = first_terms + 5 / 3 * r_squared * decay  # ρ = (1 + s + 5 r² / 3) exp(-s)
-        return curved, 5 / 3 * first_terms, trend
+        return curved, 5 / 3 * first_terms
+
+    def _with_trend(self, curved: np.ndarray, u: np.ndarray, v: np.ndarray) -> np.ndarray:
+        """Return k, which is the curved term plus the trend and the constant."""
+        k = self.trend_sd**2 * u @ v.T
+        k += curved
+        k += CONSTANT_VARIANCE
+        return k
 
     def _factor(self, k: np.ndarray) -> np.ndarray:
-        """Add the noise to ``k`` in place, which makes it C, and return C's Cholesky factor."""
-        diagonal = np.diag_indices_from(k)
-        k[diagonal] += self.noise_sd**2 + JITTER * k[diagonal]
-        return linalg.cholesky(k, lower=True, check_finite=False)
+        """Add the noise to ``k``, which makes it C, and overwrite it with C's Cholesky factor."""
+        np.fill_diagonal(k, (1 + JITTER) * k.diagonal() + self.noise_sd**2)
+        # The transpose is the same matrix, in the layout that LAPACK takes without a copy.
+        factor, failure = linalg.lapack.dpotrf(k.T, lower=True, overwrite_a=True)
+        if failure:
+            raise linalg.LinAlgError("The covariance of the rows is not positive definite.")
+        return factor
 
 
-def most_probable_covariance(x: np.ndarray, y: np.ndarray, smoothness: float) -> CovarianceFunction:
-    """Return the length scales and SDs that maximise likelihood times prior."""
+def most_probable_covariance(
+    x: np.ndarray, y: np.ndarray, smoothness: float, near: CovarianceFunction | None = None
+) -> CovarianceFunction:
+    """Return the length scales and SDs that maximise likelihood times prior.
+
+    The search starts from those of ``near``, if that is given.
+    """
     n_inputs = x.shape[1]
     prior_mean = np.array([prior.mean for prior in SD_PRIORS])
     prior_sd = np.array([prior.sd for prior in SD_PRIORS])
+    units = np.ones(n_inputs + len(SD_PRIORS))
+    units[-1] = NOISE_UNIT / np.sqrt(len(y))
 
-    def negative_log_posterior(logs: np.ndarray) -> tuple[float, np.ndarray]:
+    def negative_log_posterior(scaled: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = scaled * units
         covariance = CovarianceFunction.from_logs(logs, smoothness)
         value, gradient = covariance.negative_log_likelihood(x, y)
         length_penalties = SPARSITY / covariance.lengths
         sd_scores = (logs[n_inputs:] - prior_mean) / prior_sd
         penalty = length_penalties.sum() + sd_scores @ sd_scores / 2
-        penalty_gradient = np.append(-length_penalties, sd_scores / prior_sd)
-        return value + penalty, gradient + penalty_gradient
+        penalty_gradient = np.concatenate([-length_penalties, sd_scores / prior_sd])
+        return value + penalty, (gradient + penalty_gradient) * units
 
     # With lengths of √d, two rows are typically at r = √2 whatever the number of inputs.
     log_lengths = np.full(n_inputs, np.log(n_inputs) / 2)
+    start = np.append(log_lengths, [prior.start for prior in SD_PRIORS])
+    bounds = np.array([LOG_LENGTH_BOUNDS] * n_inputs + [prior.bounds for prior in SD_PRIORS])
     optimum = optimize.minimize(
         negative_log_posterior,
-        np.append(log_lengths, [prior.start for prior in SD_PRIORS]),
+        (near.logs() if near else start) / units,
         jac=True,
         method="L-BFGS-B",
-        bounds=[LOG_LENGTH_BOUNDS] * n_inputs + [prior.bounds for prior in SD_PRIORS],
+        bounds=bounds / units[:, None],
         options=OPTIMISER_OPTIONS,
     )
-    return CovarianceFunction.from_logs(optimum.x, smoothness)
+    return CovarianceFunction.from_logs(optimum.x * units, smoothness)
 
 
 @dataclass(frozen=True)
@@ -250,41 +279,58 @@ class ProcessAverage:
 
 
 def fit_processes(
-    x: np.ndarray, y: np.ndarray, smoothness: float
+    x: np.ndarray,
+    y: np.ndarray,
+    smoothness: float,
+    *,
+    with_folds: bool = True,
+    near: ProcessAverage | None = None,
 ) -> tuple[ProcessAverage, np.ndarray]:
-    """Fit processes to ``x (n, d)`` and ``y (n,)``, whose rows must come in random order.
+    """Fit processes. Return their average, and each row's prediction without its own measurement.
 
-    Returns their average, and each row's prediction without its own measurement.
+    Parameters
+    ----------
+    x
+        The inputs, ``(n, d)``, with the rows in random order.
+    y
+        The output, ``(n,)``.
+    smoothness
+        Matérn's ν.
+    with_folds
+        Whether the length scales of a small table are cross-validated.
+    near
+        A fit to the same rows with another smoothness. Starting from it halves the search.
     """
     n_rows, n_inputs = x.shape
+    starts = [process.covariance for process in near.processes] if near else [None] * FOLDS
     few_rows = max(FEW_ROWS, FEW_ROWS_PER_INPUT * n_inputs)
-    if n_rows <= min(few_rows, MOST_CROSS_VALIDATED_ROWS):
-        return _fit_by_folds(x, y, smoothness)
-    return _fit_by_blocks(x, y, smoothness)
+    if with_folds and n_rows <= min(few_rows, MOST_CROSS_VALIDATED_ROWS):
+        return _fit_by_folds(x, y, smoothness, starts)
+    return _fit_by_blocks(x, y, smoothness, starts[0])
 
 
 def _fit_by_folds(
-    x: np.ndarray, y: np.ndarray, smoothness: float
+    x: np.ndarray, y: np.ndarray, smoothness: float, starts: Sequence[CovarianceFunction | None]
 ) -> tuple[ProcessAverage, np.ndarray]:
     """Predict each row from all the others, with length scales that were learned without it."""
     processes, held_out = [], np.empty(len(y))
-    for kept, held in KFold(FOLDS).split(x):
-        covariance = most_probable_covariance(x[kept], y[kept], smoothness)
-        process, from_other_rows = _condition(covariance, x, y)
+    for (kept, held), start in zip(KFold(FOLDS).split(x), starts, strict=True):
+        covariance = most_probable_covariance(x[kept], y[kept], smoothness, start)
+        process, from_other_rows, _ = condition(covariance, x, y)
         processes.append(process)
         held_out[held] = from_other_rows[held]
     return ProcessAverage(processes), held_out
 
 
 def _fit_by_blocks(
-    x: np.ndarray, y: np.ndarray, smoothness: float
+    x: np.ndarray, y: np.ndarray, smoothness: float, start: CovarianceFunction | None
 ) -> tuple[ProcessAverage, np.ndarray]:
     """Learn one set of length scales, and make a process from each block of rows."""
-    covariance = most_probable_covariance(x[:TUNING_ROWS], y[:TUNING_ROWS], smoothness)
+    covariance = most_probable_covariance(x[:TUNING_ROWS], y[:TUNING_ROWS], smoothness, start)
     n_used = min(len(y), MOST_BLOCKS * BLOCK_ROWS)
     processes, held_out = [], []
     for block in np.array_split(np.arange(n_used), ceil(n_used / BLOCK_ROWS)):
-        process, from_other_rows = _condition(covariance, x[block], y[block])
+        process, from_other_rows, _ = condition(covariance, x[block], y[block])
         predicted = process.predict(x)
         predicted[block] = from_other_rows
         processes.append(process)
@@ -292,14 +338,14 @@ def _fit_by_blocks(
     return ProcessAverage(processes), np.mean(held_out, axis=0)
 
 
-def _condition(
+def condition(
     covariance: CovarianceFunction, x: np.ndarray, y: np.ndarray
-) -> tuple[GaussianProcess, np.ndarray]:
-    """Return the process given these measurements, and the mean of each given the rest."""
+) -> tuple[GaussianProcess, np.ndarray, np.ndarray]:
+    """Return the process given ``y``, and the mean and variance of each value given the rest."""
     whitening = covariance.whitening(x)
     alpha = whitening.T @ (whitening @ y)
-    precision_diagonal = np.sum(whitening**2, axis=0)
-    return GaussianProcess(covariance, x, alpha), y - alpha / precision_diagonal
+    variances = 1 / np.sum(whitening**2, axis=0)
+    return GaussianProcess(covariance, x, alpha), y - alpha * variances, variances
 
 
 def _batches(x: np.ndarray) -> list[np.ndarray]:

@@ -6,6 +6,8 @@ best, and how far z must move to matter. Those become the offset and the scale o
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -18,6 +20,8 @@ from hybriduq.hybrid.steady.regressor import Scaling
 
 #: Maps one free value for each latent quantity, the same in all rows, to the residuals.
 Residuals = Callable[[np.ndarray], np.ndarray]
+#: The lower and the upper bounds of z, each of shape ``(n_latent,)``.
+Bounds = tuple[np.ndarray, np.ndarray]
 
 #: The magnitudes that are tried, three in each decade, and the same with those near 1 first.
 MAGNITUDES = np.logspace(-12, 12, 73)
@@ -35,6 +39,11 @@ FAILED_RESIDUAL = 1e20
 #: A starting curve is imitated roughly, to this share of its SD and in this many iterations. An
 #: exact copy would need large weights.
 IMITATION_NOISE, IMITATION_ITERATIONS = 0.01, 50
+#: An edge of the white box's domain hampers training if it lies within this shift of the network's
+#: outputs, which are of order one. Within the second, it has probably stopped the training.
+NEAR_EDGE, AT_EDGE = 0.2, 0.03
+#: So many bisections find an edge to round-off.
+BISECTIONS = 60
 
 
 @dataclass(frozen=True)
@@ -85,7 +94,7 @@ class Link:
 @np.errstate(all="ignore")  # the search visits values at which the white box overflows
 def find_link(
     residuals_of: Callable[[torch.Tensor], torch.Tensor],
-    bounds: tuple[np.ndarray, np.ndarray],
+    bounds: Bounds,
     n_rows: int,
     z_start: np.ndarray | None,
 ) -> Link:
@@ -136,41 +145,63 @@ def starting_weights(
     return best_of_starts(imitation, network, rng, IMITATION_ITERATIONS).parameters
 
 
+def bounds_at_edges(
+    white_box: Callable[[torch.Tensor], torch.Tensor], link: Link, outputs: torch.Tensor
+) -> Bounds | None:
+    """Return the link's bounds, narrowed to each edge of the white box's domain near the fit.
+
+    Return None if the fit touches an edge that differs between the rows, which no bound describes.
+
+    Parameters
+    ----------
+    white_box
+        Maps ``z (n, n_latent)`` to the result at the training rows, ``(n, m)``.
+    link
+        The link of the fit.
+    outputs
+        The trained network's outputs at those rows, ``(n, n_latent)``.
+    """
+    z = link(outputs)
+
+    def fails(entry: int, values: torch.Tensor) -> torch.Tensor:
+        trial = z.clone()
+        trial[:, entry] = values
+        return ~white_box(trial).isfinite().all(dim=1)
+
+    lower, upper = link.lower.copy(), link.upper.copy()
+    for entry, sign in product(range(z.shape[1]), (-1, 1)):
+        shifted = link(outputs + sign * NEAR_EDGE)[:, entry]
+        failed_rows = fails(entry, shifted).nonzero().ravel()
+        if not len(failed_rows):
+            continue
+        row = failed_rows[0]
+        good, bad = z[row, entry], shifted[row]
+        for _ in range(BISECTIONS):
+            middle = (good + bad) / 2
+            good, bad = (good, middle) if fails(entry, middle)[row] else (middle, bad)
+        if fails(entry, bad).all() and not fails(entry, good).any():
+            (lower if bad < good else upper)[entry] = good.item()
+        elif fails(entry, link(outputs + sign * AT_EDGE)[:, entry]).any():
+            return None
+    return lower, upper
+
+
 def _best_constant(residuals: Residuals, is_bounded: np.ndarray) -> np.ndarray:
     """Return the free values that fit best, if each is the same in all rows."""
 
-    # The search multiplies, so it works on the exponential of a bounded quantity's free value.
+    # The searches multiply, so they work on sizes: the exponential of a bounded free value.
     def free_values(sizes: np.ndarray) -> np.ndarray:
         return np.where(is_bounded, np.log(sizes), sizes)
 
     def residuals_at(sizes: np.ndarray) -> np.ndarray:
         return residuals(free_values(sizes))
 
-    def cost(sizes: np.ndarray) -> float:
-        return np.sum(residuals_at(sizes) ** 2)
-
-    signed = np.outer(MILDEST_FIRST, [1, -1]).ravel()
-    factors = MILDEST_FIRST if is_bounded.all() else signed
-    sizes = search_magnitudes(cost, np.ones(len(is_bounded)), factors=factors)
-    rising = MAGNITUDES[MAGNITUDES > 1]
-    for i in range(len(sizes)):
-        # If the best magnitude lies on a plateau, the optimum is near the plateau's edge.
-        edge = 1 + _noticeable_shift(residuals_at, sizes, i, sizes[i] * (rising - 1)) / sizes[i]
-        factors = np.append(FINE_FACTORS, edge * FINE_FACTORS)
-        sizes = search_magnitudes(cost, sizes, entries=[i], factors=factors)
-
-    # Least squares refines the values together, each in its own unit.
-    found = free_values(sizes)
-    unit = np.where(is_bounded, 1, np.abs(found))
-
-    def finite_residuals(step: np.ndarray) -> np.ndarray:
-        values = np.nan_to_num(residuals(found + unit * step), nan=FAILED_RESIDUAL)
-        return values.clip(-FAILED_RESIDUAL, FAILED_RESIDUAL)
-
-    best = found + unit * least_squares(finite_residuals, np.zeros(len(found))).x
+    rough = free_values(_rough_sizes(residuals_at, is_bounded))
+    best = _refined(residuals, rough, unit=np.where(is_bounded, 1, np.abs(rough)))
 
     # The best constant may lie on a bound, where g saturates and training could not start. So a
     # bounded quantity takes the mildest magnitude that fits nearly as well, if there is one.
+    cost = partial(_sum_of_squares, residuals_at)
     for i in np.flatnonzero(is_bounded).tolist():
         sizes = np.where(is_bounded, np.exp(best), best)
         least_cost = cost(sizes)
@@ -179,6 +210,37 @@ def _best_constant(residuals: Residuals, is_bounded: np.ndarray) -> np.ndarray:
         if (1 - LEAST_GAIN) * cost(sizes) <= least_cost:
             best = free_values(sizes)
     return best
+
+
+def _rough_sizes(residuals_at: Residuals, is_bounded: np.ndarray) -> np.ndarray:
+    """Find each quantity's sign and magnitude, and then its size to within a few percent."""
+    cost = partial(_sum_of_squares, residuals_at)
+    signed = np.outer(MILDEST_FIRST, [1, -1]).ravel()
+    factors = MILDEST_FIRST if is_bounded.all() else signed
+    sizes = search_magnitudes(cost, np.ones(len(is_bounded)), factors=factors)
+
+    # In an exponent, the best magnitude may lie on a plateau, where least squares finds no slope.
+    # The optimum is then near the plateau's edge.
+    rising = MAGNITUDES[MAGNITUDES > 1]
+    for i in range(len(sizes)):
+        edge = 1 + _noticeable_shift(residuals_at, sizes, i, sizes[i] * (rising - 1)) / sizes[i]
+        factors = np.append(FINE_FACTORS, edge * FINE_FACTORS)
+        sizes = search_magnitudes(cost, sizes, entries=[i], factors=factors)
+    return sizes
+
+
+def _refined(residuals: Residuals, free: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """Refine the free values together by least squares, each in its own unit."""
+
+    def finite_residuals(step: np.ndarray) -> np.ndarray:
+        values = np.nan_to_num(residuals(free + unit * step), nan=FAILED_RESIDUAL)
+        return values.clip(-FAILED_RESIDUAL, FAILED_RESIDUAL)
+
+    return free + unit * least_squares(finite_residuals, np.zeros(len(free))).x
+
+
+def _sum_of_squares(residuals: Residuals, values: np.ndarray) -> float:
+    return np.sum(residuals(values) ** 2)
 
 
 def _natural_scales(residuals: Residuals, free: np.ndarray, is_bounded: np.ndarray) -> np.ndarray:

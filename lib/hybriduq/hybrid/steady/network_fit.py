@@ -10,7 +10,7 @@ from hybriduq.hybrid.curvature import weight_posterior
 from hybriduq.hybrid.network import Network
 from hybriduq.hybrid.objective import LEAST_NOISE
 from hybriduq.hybrid.problem import Fit, Problem
-from hybriduq.hybrid.steady.replicates import sample_means
+from hybriduq.hybrid.steady.replicates import WELL_REPLICATED, sample_means
 from hybriduq.hybrid.training import levenberg_marquardt
 
 #: The gain of the starting weights and the trainer's ``first_noise``, for each start. The bold
@@ -20,8 +20,6 @@ STARTS = ((1.5, 0.05), (0.3, 0.3), (0.1, 1.0))
 MANY_VALUES = 500
 #: A network with fewer effective weights than this has found next to nothing.
 FEW_WEIGHTS = 3
-#: With fewer rows for each sample, replicates are too rare to measure the noise.
-WELL_REPLICATED = 1.5
 #: Replicates count as independent unless the log evidence for a shared error is higher by this:
 #: odds of 150 to 1. A few means alone give little evidence of a signal, however precise they are.
 STRONG_EVIDENCE = 5
@@ -91,23 +89,28 @@ def train_on_sample_means(
     samples
         The sample that each row measures, of shape ``(n,)``.
     """
-    shared = train(problem)
+    fit = train(problem)
+    sigma = _noise_of_means(y, samples, problem.noise_floor)
+    if not np.isnan(sigma).all():
+        independent = train(replace(problem, sigma=sigma))
+        evidence_for_shared = fit.log_evidence - independent.log_evidence
+        fit = fit if evidence_for_shared > STRONG_EVIDENCE else independent
+    return _allow_for_weaker_prior(problem, fit)
+
+
+def _noise_of_means(y: np.ndarray, samples: np.ndarray, floor: ArrayLike) -> np.ndarray:
+    """Return each output's SD of a mean of independent repeats, or NaN if they do not show it."""
     counts = np.bincount(samples)
     if counts.mean() < WELL_REPLICATED:
-        return shared
+        return np.full(y.shape[1], np.nan)
     deviations = y - sample_means(y, samples)[samples]
     variance_of_row = np.sum(deviations**2, axis=0) / np.sum(counts - 1)
     sd_of_mean = np.sqrt(variance_of_row * np.mean(1 / counts))
     scatters = sd_of_mean > LEAST_NOISE  # copies of a row say nothing of the noise
-    if not scatters.any():
-        return shared
-    sigma = np.where(scatters, np.maximum(sd_of_mean, problem.noise_floor), np.nan)
-    independent = train(replace(problem, sigma=sigma))
-    evidence_for_shared = shared.log_evidence - independent.log_evidence
-    return shared if evidence_for_shared > STRONG_EVIDENCE else independent
+    return np.where(scatters, np.maximum(sd_of_mean, floor), np.nan)
 
 
-def allow_for_weaker_prior(problem: Problem, fit: Fit) -> Fit:
+def _allow_for_weaker_prior(problem: Problem, fit: Fit) -> Fit:
     """Widen the posterior of a network that found next to nothing, by `weight_posterior`."""
     if fit.gamma >= FEW_WEIGHTS or problem.linearize is None:
         return fit

@@ -7,6 +7,7 @@ measurements from it. Far from the region of its training data, only the white b
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +16,9 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
 from hybriduq.hybrid.steady.bayesian_mlp import BayesianMLP
+from hybriduq.hybrid.steady.noise_growth import grown_sd, growths_of
 from hybriduq.hybrid.steady.region import Region
-from hybriduq.hybrid.steady.regressor import TableRegressor, bounds_of, one_each
+from hybriduq.hybrid.steady.regressor import TableRegressor, bounds_of, one_each, samples_of
 from hybriduq.tables import find_column
 
 
@@ -42,6 +44,9 @@ class ParallelHybrid(TableRegressor):
         One ``(lower, upper)`` pair, or a list of one pair for each output. None leaves a side open.
         Bounds that depend on the inputs, as those of a mass balance do, are a function that takes
         X and returns ``(lower, upper)``, each in y's shape.
+    keep_outliers
+        Whether to fit every row. By default a row with a gross error, such as a slipped decimal
+        point, is left out with a warning.
     max_iter
         The most iterations from each start.
     random_state
@@ -59,6 +64,8 @@ class ParallelHybrid(TableRegressor):
         The trained `Region`.
     noise_
         For each output, the SD of the measurements about the hybrid.
+    outliers_
+        The rows that were left out for a gross error, as a list of their index labels or positions.
     white_box_rmse_
         For each output, the white box's own error on the training data.
     """
@@ -71,6 +78,7 @@ class ParallelHybrid(TableRegressor):
         hidden: tuple[int, ...] = (42,),
         activation: str = "sigmoid",
         output_bounds: Any = None,
+        keep_outliers: bool = False,
         max_iter: int = 200,
         random_state: Any = 0,
     ) -> None:
@@ -79,6 +87,7 @@ class ParallelHybrid(TableRegressor):
         self.hidden = hidden
         self.activation = activation
         self.output_bounds = output_bounds
+        self.keep_outliers = keep_outliers
         self.max_iter = max_iter
         self.random_state = random_state
 
@@ -106,22 +115,32 @@ class ParallelHybrid(TableRegressor):
 
         self.deviations_ = y - self._ideal(X)
         self.targets_ = np.where(np.abs(self.deviations_) > trust_interval, self.deviations_, 0.0)
+        self._counts_faded = True  # in the SD; a saved model keeps the SD that it had
+        self._fit_without_outliers(X, x, y, partial(self._fit_rows, x, y), stacklevel=3)
+        return self
+
+    def _fit_rows(self, x: np.ndarray, y: np.ndarray, kept: np.ndarray) -> None:
+        x, y = x[kept], y[kept]
+        deviations, targets = self.deviations_[kept], self.targets_[kept]
         # The exact zeros would pass for measurements without noise. The noise is at least as large
         # as what the trust interval has discarded.
-        discarded = self.deviations_ - self.targets_
         self.network_ = BayesianMLP(
             self.hidden,
             activation=self.activation,
-            noise_floor=_rms(discarded),
+            noise_floor=_rms(deviations - targets),
+            keep_outliers=True,
             max_iter=self.max_iter,
             random_state=self.random_state,
-        ).fit(x, self.targets_)
-
+        ).fit(x, targets)
         self.region_ = Region.around(x)
         self.n_iter_ = self.network_.n_iter_
-        self.white_box_rmse_ = _rms(self.deviations_)
-        self.noise_ = self._noise(x)
-        return self
+        self.white_box_rmse_ = _rms(deviations)
+
+        # The residuals lack the part of the noise that the network followed, which is its own SD.
+        residuals = self.network_.predict(x) - deviations
+        model_sd = self.network_.model_std(x)
+        self.noise_ = np.maximum(np.hypot(_rms(residuals), _rms(model_sd)), self.network_.noise_)
+        self._growths = growths_of(y + residuals, y, model_sd, self.noise_, samples_of(x, y))
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict the outputs, in y's shape and units.
@@ -133,20 +152,25 @@ class ParallelHybrid(TableRegressor):
             DataFrame, a table's columns are matched by name.
         return_std
             Whether to return ``(prediction, sd)``, where ``sd`` is the SD of a new measurement,
-            noise included. Far outside the trained region it is the larger of ``white_box_rmse_``
-            and ``noise_``, since no more is known there. It takes no account of ``output_bounds``,
-            and `interval` does.
+            noise included. Outside the trained region it also holds the white box's error, and the
+            correction that has faded out. It takes no account of ``output_bounds``, and `interval`
+            does.
         """
         x = self._inputs(X)
         weight = self.region_.weight(x)[:, None]  # 1 inside the region, and 0 far from it
-        y_cor = weight * self.network_.predict(x)
+        learned = self.network_.predict(x)
+        y_cor = weight * learned
         y_out = self._ideal(X) + y_cor  # Eq. 3
         mean = self._shaped(np.clip(y_out, *self._bounds_at(X)))
         if not return_std:
             return mean
-        variance_inside = self.network_.model_std(x) ** 2 + self.noise_**2
-        variance_outside = np.maximum(self.white_box_rmse_, self.noise_) ** 2
-        variance = weight * variance_inside + (1 - weight) * variance_outside
+
+        network_variance = self.network_.model_std(x) ** 2
+        sd_inside = grown_sd(self._growths, network_variance + self.noise_**2, y_out)
+        sd_outside = np.maximum(self.white_box_rmse_, self.noise_)
+        variance = weight * sd_inside**2 + (1 - weight) * sd_outside**2
+        if self._counts_faded:  # the white box's error does not end with the data
+            variance += (learned - y_cor) ** 2 + (1 - weight) * network_variance
         return mean, self._shaped(np.sqrt(variance))
 
     def interval(self, X: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
@@ -204,13 +228,6 @@ class ParallelHybrid(TableRegressor):
             )
         lower, upper = np.reshape(sides, (2, len(X), self.n_outputs_))
         return lower, upper
-
-    def _noise(self, x: np.ndarray) -> np.ndarray:
-        """Return the SD of the measurements about the hybrid, the discarded deviations included."""
-        residuals = self.deviations_ - self.network_.predict(x)
-        # The residuals lack the part of the noise that the network followed, which is its own SD.
-        noise = np.hypot(_rms(residuals), _rms(self.network_.model_std(x)))
-        return np.maximum(noise, self.network_.noise_)
 
     def _ideal(self, X: Any) -> np.ndarray:
         """Call the white box, and return its checked result y_id, of shape ``(n, m)``."""

@@ -98,7 +98,7 @@ class PolyMLP(TableRegressor):
         network = Network(self._count_features(x), self.hidden, self.n_outputs_, "relu")
         rng = self._generator()
         if validation is None:
-            held_out, kept = self._split(x, rng)
+            held_out, kept = self._split(samples_of(x, y), rng)
             x_validation, y_validation = x[held_out], y[held_out]
             x, y = x[kept], y[kept]
         else:
@@ -162,12 +162,13 @@ class PolyMLP(TableRegressor):
             )
         return n_features
 
-    def _split(self, x: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _split(
+        self, samples: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Draw which rows are held out, and which are kept for training."""
         if not 0 < self.validation_fraction < 1:
             raise ValueError(f"validation_fraction={self.validation_fraction!r} is not in (0, 1).")
         # Replicate rows stay together, since each gives the others away.
-        samples = samples_of(x)
         n_samples = samples.max() + 1
         n_held_out = np.clip(round(self.validation_fraction * n_samples), 1, n_samples - 1)
         is_held_out = np.isin(samples, rng.permutation(n_samples)[:n_held_out])

@@ -1,6 +1,7 @@
-"""What the steady-state estimators share: reading tables, and scaling them."""
+"""What the steady-state estimators share: reading tables, checking them, and scaling them."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,8 +16,11 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-from hybriduq.hybrid.steady.replicates import sample_numbers
+from hybriduq.hybrid.outliers import gross_errors
+from hybriduq.hybrid.steady.replicates import counter_columns, sample_numbers
+from hybriduq.hybrid.steady.suspects import suspect_values
 from hybriduq.tables import find_column, numeric_column
+from hybriduq.threads import single_threaded
 
 #: A column whose range is below this share of its values differs only by round-off.
 LEAST_RANGE = 1e-14
@@ -102,6 +106,41 @@ class TableRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.n_outputs_ = 1 if self._single else y.shape[1]
         return x, y.reshape(len(y), -1)
 
+    def _fit_without_outliers(
+        self,
+        X: Any,
+        x: np.ndarray,
+        y: np.ndarray,
+        fit_rows: Callable[[np.ndarray], None],
+        stacklevel: int = 4,
+    ) -> None:
+        """Call ``fit_rows`` with a mask of the rows that hold no gross error, and name the rest."""
+        is_suspect = np.zeros(y.shape, bool)
+        if not self.keep_outliers:
+            scaled = Scaling.of(x)(x)
+            with single_threaded():
+                is_suspect = np.column_stack([suspect_values(scaled, column) for column in y.T])
+        is_out = np.asarray(is_suspect.any(axis=1))
+        fit_rows(~is_out)
+
+        if is_out.any():  # the model has the last word, since its white box may explain a spike
+            predicted = self.predict(X).reshape(y.shape)
+            is_gross = np.column_stack(list(map(gross_errors, y.T, predicted.T)))
+            is_confirmed = np.asarray((is_suspect & is_gross).any(axis=1))
+            if not np.array_equal(is_confirmed, is_out):
+                is_out = is_confirmed
+                fit_rows(~is_out)
+
+        labels = X.index if isinstance(X, pd.DataFrame) else np.arange(len(x))
+        self.outliers_ = labels[is_out].tolist()
+        if self.outliers_:
+            warnings.warn(
+                f"y holds a gross error, such as a slipped decimal point, in the rows with index "
+                f"{self.outliers_}. The fit leaves them out. If they are right, pass "
+                "keep_outliers=True.",
+                stacklevel=stacklevel,  # by default past fit and its decorator
+            )
+
     def _as_fitted(self, X: Any) -> Any:
         """Return ``X`` laid out as in `fit`. It is the same object if it already is."""
         check_is_fitted(self)
@@ -162,10 +201,12 @@ class TableRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return values.reshape(wanted)
 
 
-def samples_of(X: Any) -> np.ndarray:
+def samples_of(X: Any, y: Any) -> np.ndarray:
     """Return the sample, from 0, that each row measures. Replicate rows have the same one."""
     x = check_array(_numbers(X), dtype=float)
-    return sample_numbers(Scaling.of(x)(x), LEAST_SAMPLES)
+    y = check_array(_numbers(y), dtype=float, ensure_2d=False).reshape(len(x), -1)
+    x, y = Scaling.of(x)(x), Scaling.of(y)(y)
+    return sample_numbers(np.delete(x, counter_columns(x, y, LEAST_SAMPLES), axis=1), LEAST_SAMPLES)
 
 
 def one_each(value: ArrayLike, count: int, name: str, what: str = "output") -> np.ndarray:

@@ -22,24 +22,21 @@ from sklearn.exceptions import ConvergenceWarning
 
 from hybriduq.hybrid.network import Network
 from hybriduq.hybrid.problem import Fit, Problem, check_size
-from hybriduq.hybrid.steady.latent import find_link, starting_weights
+from hybriduq.hybrid.steady.latent import Bounds, bounds_at_edges, find_link, starting_weights
 from hybriduq.hybrid.steady.network_fit import (
-    allow_for_weaker_prior,
     best_of_starts,
     output_groups,
     posterior_std,
     train_on_sample_means,
 )
+from hybriduq.hybrid.steady.noise_growth import grown_sd, growths_of
 from hybriduq.hybrid.steady.regressor import Scaling, TableRegressor, bounds_of, samples_of
 from hybriduq.hybrid.steady.replicates import replicate_scatter, sample_means
 from hybriduq.hybrid.training import adam, levenberg_marquardt
 from hybriduq.threads import single_threaded_torch
 
-#: The most iterations of each optimizer, unless ``max_iter`` is given.
-ITERATIONS = {"lm": 200, "adam": 2000}
-#: A fit has ended at the edge of the white box's domain if this shift of the network's outputs,
-#: which are of order one, makes the white box fail.
-EDGE_DISTANCE = 0.01
+#: The most iterations of each trainer, unless ``max_iter`` is given.
+LM_ITERATIONS, ADAM_EPOCHS = 200, 2000
 
 
 class SerialHybrid(TableRegressor):
@@ -57,7 +54,8 @@ class SerialHybrid(TableRegressor):
         How many quantities the network supplies.
     latent_bounds
         One ``(lower, upper)`` pair, or a list of one pair for each quantity. None leaves a side
-        open.
+        open. If training runs into a value beyond which the white box is undefined, as a square
+        root is below zero, that value becomes a bound.
     hidden
         The neurons in each hidden layer.
     activation
@@ -71,6 +69,9 @@ class SerialHybrid(TableRegressor):
         that fits best.
     optimizer
         ``"lm"``, Levenberg-Marquardt with Bayesian regularisation, or ``"adam"``, without any.
+    keep_outliers
+        Whether to fit every row. By default a row with a gross error, such as a slipped decimal
+        point, is left out with a warning.
     max_iter
         The most iterations: by default 200 for ``"lm"`` and 2,000 for ``"adam"``.
     learning_rate
@@ -81,7 +82,9 @@ class SerialHybrid(TableRegressor):
     Attributes
     ----------
     noise_
-        The estimated noise SD of one row, for each output, in y's units.
+        The estimated noise SD of an average row, for each output, in y's units.
+    outliers_
+        The rows that were left out for a gross error, as a list of their index labels or positions.
     n_weights_
         The number of weights, biases included.
     gamma_
@@ -103,6 +106,7 @@ class SerialHybrid(TableRegressor):
         features: Sequence[str | int] | None = None,
         initial_latent: Any = None,
         optimizer: str = "lm",
+        keep_outliers: bool = False,
         max_iter: int | None = None,
         learning_rate: float = 0.01,
         random_state: Any = 0,
@@ -115,6 +119,7 @@ class SerialHybrid(TableRegressor):
         self.features = features
         self.initial_latent = initial_latent
         self.optimizer = optimizer
+        self.keep_outliers = keep_outliers
         self.max_iter = max_iter
         self.learning_rate = learning_rate
         self.random_state = random_state
@@ -132,8 +137,9 @@ class SerialHybrid(TableRegressor):
             The measured outputs in the same row order, of shape ``(n,)``, or ``(n, m)`` for m
             outputs.
         """
-        if self.optimizer not in ITERATIONS:
-            raise ValueError(f"optimizer={self.optimizer!r}: choose 'lm' or 'adam'.")
+        if self.optimizer not in TRAINERS:
+            choices = " or ".join(map(repr, TRAINERS))
+            raise ValueError(f"optimizer={self.optimizer!r}: choose {choices}.")
         if self.n_latent < 1:
             raise ValueError(f"n_latent={self.n_latent!r}: the network must supply at least one.")
         x, y = self._training_data(X, y)
@@ -141,28 +147,53 @@ class SerialHybrid(TableRegressor):
         self._seen = self._feature_positions(self.features)
         self.network_ = Network(len(self._seen), self.hidden, self.n_latent, self.activation)
         check_size(y.size, self.network_.n_weights)
+        self._fit_without_outliers(X, x, y, lambda kept: self._fit_rows(x[kept], y[kept]))
+        return self
 
+    def _fit_rows(self, x: np.ndarray, y: np.ndarray) -> None:
+        """Train the network, and train it again within each new bound that it runs into."""
+        bounds = bounds_of(self.latent_bounds, self.n_latent, "latent_bounds", "latent quantity")
+        for _ in range(1 + 2 * self.n_latent):  # each quantity has two sides
+            self._train(x, y, bounds)
+            narrower = bounds_at_edges(partial(self._physics, x), self._link, self._outputs(x))
+            if narrower is None:
+                warnings.warn(
+                    "Training stopped where white_box turns NaN or infinite, so the fit may be "
+                    "poor. No fixed latent_bounds avoid that: write white_box so that it is "
+                    "defined for the same range of z in every row.",
+                    ConvergenceWarning,
+                    stacklevel=6,  # the caller of fit
+                )
+            if narrower is None or np.array_equal(narrower, bounds):
+                break
+            bounds = narrower
+        self.n_weights_ = self.network_.n_weights
+        self.gamma_ = self.fit_.gamma
+        self.history_ = self.fit_.history
+        self.n_iter_ = len(self.history_)
+
+    def _train(self, x: np.ndarray, y: np.ndarray, bounds: Bounds) -> None:
         # Replicate rows may share an error, which the network would take for signal.
-        samples = samples_of(x)
+        samples = samples_of(x, y)
         x_means, y_means = sample_means(x, samples), sample_means(y, samples)
         self._scaling = Scaling.of(x_means)
         y_unit = Scaling.of(y_means).unit
         rng = self._generator()
-        problem = self._problem(x_means, y_means, y_unit, rng)
-        fit = train_on_sample_means(partial(self._train, rng=rng), problem, y / y_unit, samples)
-        self.fit_ = allow_for_weaker_prior(problem, fit)
-        self._warn_at_edge(x)
+        problem = self._problem(x_means, y_means, y_unit, bounds, rng)
+        train = partial(TRAINERS[self.optimizer], self, rng=rng)
+        self.fit_ = train_on_sample_means(train, problem, y / y_unit, samples)
 
-        residuals = self._physics(x, self._link(self._outputs(x))).detach().numpy() - y
-        self.noise_ = np.hypot(fit.noise * y_unit, replicate_scatter(residuals, samples))
-        self.n_weights_ = self.network_.n_weights
-        self.gamma_ = fit.gamma
-        self.history_ = fit.history
-        self.n_iter_ = len(fit.history)
-        return self
+        fitted = self._mean(x)
+        self.noise_ = np.hypot(self.fit_.noise * y_unit, replicate_scatter(fitted - y, samples))
+        self._growths = growths_of(fitted, y, self._std(self._physics, x), self.noise_, samples)
 
     def _problem(
-        self, x: np.ndarray, y: np.ndarray, y_unit: np.ndarray, rng: np.random.Generator
+        self,
+        x: np.ndarray,
+        y: np.ndarray,
+        y_unit: np.ndarray,
+        bounds: Bounds,
+        rng: np.random.Generator,
     ) -> Problem:
         """Choose the link, and describe the residuals in y as a function of the weights."""
         measured, unit = torch.tensor(y), torch.tensor(y_unit)
@@ -171,7 +202,6 @@ class SerialHybrid(TableRegressor):
             return ((self._physics(x, z) - measured) / unit).ravel()
 
         # The link turns the network's outputs, which are of order one, into z in its own units.
-        bounds = bounds_of(self.latent_bounds, self.n_latent, "latent_bounds", "latent quantity")
         z_start = self._starting_latent(x)
         self._link = find_link(residuals_of, bounds, len(x), z_start)
         features = self._features(x)
@@ -212,12 +242,11 @@ class SerialHybrid(TableRegressor):
             noise included.
         """
         x = self._inputs(X)
-        z = self._link(self._outputs(x))
-        mean = self._shaped(self._physics(x, z).detach().numpy())
+        mean = self._mean(x)
         if not return_std:
-            return mean
-        model_std = self._std(self._physics, x)
-        return mean, self._shaped(np.hypot(model_std, self.noise_))
+            return self._shaped(mean)
+        sd = grown_sd(self._growths, self._std(self._physics, x) ** 2 + self.noise_**2, mean)
+        return self._shaped(mean), self._shaped(sd)
 
     def latent(self, X: Any, return_std: bool = False) -> Any:
         """Return z, of shape ``(n, n_latent)``, in the units that the white box takes.
@@ -235,13 +264,8 @@ class SerialHybrid(TableRegressor):
             return z
         return z, self._std(lambda x, z: z, x)
 
-    def _train(self, problem: Problem, rng: np.random.Generator) -> Fit:
-        max_iter = self.max_iter or ITERATIONS[self.optimizer]
-        if self.optimizer == "adam":
-            return adam(problem, epochs=max_iter, learning_rate=self.learning_rate)
-        if self.initial_latent is None:
-            return best_of_starts(problem, self.network_, rng, max_iter)
-        return levenberg_marquardt(problem, max_iter=max_iter)  # other starts might change branch
+    def _mean(self, x: np.ndarray) -> np.ndarray:
+        return self._physics(x, self._link(self._outputs(x))).detach().numpy()
 
     @torch.enable_grad()
     def _chain_rule(
@@ -291,12 +315,17 @@ class SerialHybrid(TableRegressor):
             z = np.asarray(z(torch.tensor(x)), float).reshape(len(x), -1)
         return np.broadcast_to(np.asarray(z, float), (len(x), self.n_latent))
 
-    def _warn_at_edge(self, x: np.ndarray) -> None:
-        nearby = [self._link(self._outputs(x) + sign * EDGE_DISTANCE) for sign in (-1, 1)]
-        if not all(self._physics(x, z).isfinite().all() for z in nearby):
-            warnings.warn(
-                "Training stopped where white_box turns NaN or infinite, so the fit may be poor. "
-                "Give latent_bounds that keep z where white_box is defined.",
-                ConvergenceWarning,
-                stacklevel=4,  # past fit and its decorator
-            )
+
+def _by_levenberg_marquardt(model: SerialHybrid, problem: Problem, rng: np.random.Generator) -> Fit:
+    max_iter = model.max_iter or LM_ITERATIONS
+    if model.initial_latent is None:
+        return best_of_starts(problem, model.network_, rng, max_iter)
+    return levenberg_marquardt(problem, max_iter=max_iter)  # other starts might change branch
+
+
+def _by_adam(model: SerialHybrid, problem: Problem, rng: np.random.Generator) -> Fit:
+    return adam(problem, epochs=model.max_iter or ADAM_EPOCHS, learning_rate=model.learning_rate)
+
+
+#: The trainers, by the name that ``optimizer`` gives.
+TRAINERS = {"lm": _by_levenberg_marquardt, "adam": _by_adam}
