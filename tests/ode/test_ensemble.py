@@ -136,14 +136,30 @@ def test_a_corrections_band_goes_on_opening_where_it_is_silent(corrected):
     assert width(3.0) > 1.1 * width(1.0)
 
 
-@pytest.mark.parametrize("network", [{"learn": ["k"], "estimate": []}, {"correct": ["A", "B"]}])
-def test_an_input_that_never_varied_may_do_what_arrhenius_law_does(network):
+@pytest.mark.parametrize(
+    ("heating", "network"),
+    [
+        (0.0, {"learn": ["k"]}),
+        (0.0, {"correct": ["A", "B"], "estimate": ["k"]}),
+        (1.0, {"learn": ["k"], "features": ["T"]}),
+        (1.0, {"learn": ["k"]}),
+    ],
+)
+def test_an_input_that_never_varied_is_unknown_unless_it_is_there_for_the_physics(heating, network):
+    def rhs(t, y, p):
+        return first_order(t, y, p) | {"heat": heating * p["T"]}
+
     runs = [run.assign(T=330.0) for run in batches(first_order, [0.5, 0.5])]
-    model = reactor(inputs=["T"], **network).fit(runs, max_iter=2)
+    model = hq.HybridODE(rhs, START | {"heat": 0.0}, {"k": 0.5}, inputs=["T"], **network)
+    model.fit(runs, max_iter=2)
     same, warmer = (model.predict(runs[0].assign(T=T), level=0.95) for T in (330.0, 335.0))
-    assert (same["A_upper"] - same["A_lower"]).max() < 5 * NOISE
-    k = 0.5 * np.exp(4000 * (1 / 330 - 1 / 335))
-    assert (np.abs(np.exp(-k * TIMES) - warmer["A"]) <= warmer["A_upper"] - warmer["A"]).all()
+    assert (same["A_upper"] - same["A"]).max() < 3 * NOISE
+    half_width = warmer["A_upper"] - warmer["A"]
+    if heating and "features" not in network:
+        assert half_width.max() < 3 * NOISE
+    else:
+        arrhenius = np.exp(-0.5 * np.exp(4000 * (1 / 330 - 1 / 335)) * TIMES)
+        assert (np.abs(arrhenius - warmer["A"]) <= half_width).all()
 
 
 def test_a_learned_term_does_not_keep_the_bias_of_its_white_box():

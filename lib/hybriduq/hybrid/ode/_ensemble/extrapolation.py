@@ -81,11 +81,11 @@ class Extrapolation:
         sizes = np.hypot(self.missing_physics, prior_sd * is_learned)
         drift = DRIFT * sizes[:, None] * np.sqrt(self._relevance(extent.span))
 
-        # The data say nothing of a feature that never varied. A correction may leave it to the
-        # physics, if that has an answer, but nothing else speaks for a learned term.
+        # The data say nothing of a feature that never varied. One that the network merely shares
+        # with the physics, such as a heater's power, is taken to act mostly through the physics.
         for feature in np.flatnonzero(~extent.has_varied):
-            is_unknown = is_learned | self._is_ignored_input(committee.features[feature])
-            drift[is_unknown, feature] = UNSEEN_DRIFT
+            is_for_network = self._is_meant_for_network(committee.features[feature])
+            drift[:, feature] = UNSEEN_DRIFT if is_for_network else sizes
         return drift
 
     def _sizes(self) -> np.ndarray:
@@ -124,10 +124,14 @@ class Extrapolation:
         return squares / squares.sum(axis=1, keepdims=True)
 
     @np.errstate(all="ignore")
-    def _is_ignored_input(self, name: str) -> bool:
-        """Return whether this is an input on which ``rhs`` does not depend along the data."""
+    def _is_meant_for_network(self, name: str) -> bool:
+        """Return whether the user chose this feature, or gave it as an input that rhs ignores."""
         misfit, end = self.trained.misfit, self.trained.end
-        if name not in misfit.unknowns.spec.inputs:
+        spec = misfit.unknowns.spec
+        by_default = {*spec.states, *spec.inputs}
+        if any(name in view and set(view) != by_default for view in spec.views.values()):
+            return True
+        if name not in spec.inputs:
             return False
         equations, p, _ = misfit.unknowns.unpack(end.vector)
         t, y = misfit.timeline.row_times, end.solution.at(misfit.timeline.rows)
