@@ -94,3 +94,53 @@ def test_a_response_follows_the_samples_that_it_is_given(model):
     updated = model.predict(TABLE, **options)["A"]
     assert (updated - model.predict(TABLE, events=EVENTS)["A"]).abs().max() > 1e-3
     np.testing.assert_allclose(model.response(TABLE, **options)()["A"][0], updated, atol=1e-5)
+
+
+def delayed(t, y, p):
+    CALLS.append(1)
+    return {"A": -0.4 * y["A"] * (t > p["lag"])}
+
+
+def true_lag(T):
+    return 3.7 - 0.05 * (T - 300)
+
+
+def after_lag(t, T):
+    return np.exp(-0.4 * np.clip(t - true_lag(T), 0, None))
+
+
+@pytest.fixture(scope="module")
+def lagging():
+    """A hybrid of one state, whose network sets the time of a switch."""
+    t, rng = np.linspace(0, 8, 9), np.random.default_rng(0)
+    runs = [
+        pd.DataFrame({"t": t, "T": T, "A": rng.normal(after_lag(t, T), 0.005)})
+        for T in (300.0, 310.0, 320.0, 330.0)
+    ]
+    options = {"inputs": ["T"], "learn": ["lag"], "features": ["T"], "hidden": ()}
+    return hq.HybridODE(delayed, {"A": 1.0}, {"lag": 2.5}, **options).fit(runs, max_iter=8)
+
+
+def test_a_learned_term_can_set_the_time_of_a_switch(lagging):
+    for T in 305.0, 325.0:
+        row = lagging.learned(pd.DataFrame({"t": [5.0], "T": T}), level=0.95).iloc[0]
+        assert row["lag"] == pytest.approx(true_lag(T), abs=0.1)
+        # A = exp(-0.4 (t - lag)), so dA = 0.4 A d(lag).
+        expected = 0.4 * row["A"] * (row["lag_upper"] - row["lag"])
+        assert row["A_upper"] - row["A"] == pytest.approx(expected, rel=0.01)
+
+
+def test_draws_move_a_switch_in_a_crowd_too(lagging):
+    response, draws = lagging.response(pd.DataFrame({"t": [5.0], "T": 315.0})), np.arange(100)
+    shared = response(network=draws)["A"]
+    apart = response(network=draws, A=1 + 1e-10 * draws)["A"]
+    assert (apart - shared).std() < 0.2 * shared.std()
+
+
+def test_many_recipes_for_one_state_are_solved_together(lagging):
+    response, counts = lagging.response(pd.DataFrame({"t": [5.0], "T": 315.0})), []
+    for n_runs in 100, 400:
+        CALLS.clear()
+        response(T=np.linspace([310, 310], [320, 320], n_runs))
+        counts.append(len(CALLS))
+    assert counts[1] < 1.5 * counts[0]

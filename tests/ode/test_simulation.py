@@ -158,6 +158,35 @@ def test_a_fit_moves_a_short_pulse_to_its_time():
     assert model.parameters_["start"] == pytest.approx(5, abs=1e-3)
 
 
+def test_members_that_have_finished_cost_nothing_more():
+    points = []
+
+    def oscillator(t, y, p):
+        points.append(y["x"].numel())
+        return {"x": p["w"] * y["v"], "v": -p["w"] * y["x"]}
+
+    response = hq.HybridODE(oscillator, {"x": 1, "v": 0}, {"w": 1}).response([0, 3, 10])
+    w = np.append(np.linspace(0.1, 1, 99), 10)
+    np.testing.assert_allclose(response(w=w)["x"], np.cos(np.outer(w, [0, 3, 10])), atol=1e-4)
+    assert np.median(points) == 1
+
+
+def test_a_substrate_that_dies_away_needs_no_marching():
+    calls = []
+
+    def monod(t, y, p):
+        calls.append(1)
+        growth = y["X"] * y["S"] / (0.1 + y["S"])
+        return {"X": growth, "S": -2 * growth}
+
+    model = hq.HybridODE(monod, {"X": 0.1, "S": 10}, positive=["S"])
+    for end in 8, 18.4:
+        calls.clear()
+        last = model.predict(np.linspace(0, end, 30)).iloc[-1]
+        np.testing.assert_allclose(last[["X", "S"]], [5.1, 0], atol=1e-5)
+        assert len(calls) < 60  # marching takes hundreds
+
+
 @pytest.mark.parametrize("half_saturation", [0, 0.01])
 def test_members_that_run_out_at_their_own_times_take_few_more_steps(half_saturation):
     calls = []

@@ -11,7 +11,6 @@ judged against the measurements, through the balances, at the cost of one matrix
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from scipy.interpolate import RBFInterpolator
@@ -22,7 +21,6 @@ from hybriduq.hybrid.ode._laws.substitution import Target
 from hybriduq.hybrid.ode._solve.radau import Mesh
 from hybriduq.hybrid.ode.definition.formula import Law
 from hybriduq.hybrid.ode.definition.user_functions import Values, as_rows
-from hybriduq.hybrid.ode.equations import HybridEquations
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
 from hybriduq.hybrid.ode.inference.laplace import LEAST_SINGULAR_VALUE
 
@@ -116,59 +114,43 @@ def _by_values(
     else:
         nudge = Law(target.term, "{x} + {c}", {"x": target.term, "c": NUDGE}, {})
     spec = replace(equations.spec, laws=(*equations.spec.laws, nudge))
-    interpolation: Any = _Interpolation(anchors)
-    weights = np.zeros(len(anchors[target.seen[0]]))
-    nudged = _Nudged(spec, interpolation, weights, inner=replace(equations, spec=spec), unit=unit)
+    interpolation = _Interpolation(anchors)
+
+    def by_anchors(t: np.ndarray, y: np.ndarray, p: Values, slopes: np.ndarray) -> np.ndarray:
+        known = {"t": t} | p | spec.by_state(equations.physical(y))
+        features = as_rows(known, target.seen, like=y).T
+        return slopes[..., :1] * interpolation.shares(features)[:, None]
 
     measured = misfit.measurements
     _, slopes = _solve.sensitivities(
-        nudged,
+        replace(equations, spec=spec),
         misfit.timeline,
         p | {NUDGE: 0.0},
         point.solution,
-        method=HybridEquations.observed,
         names=measured.names,
         free_states=np.empty(0, int),
-        scales={},
+        scales={NUDGE: unit},
+        chain_rule=by_anchors,
     )
-    return slopes[measured.row, measured.output] / unit
+    return slopes[measured.row, measured.output, 1:]  # the first is by a nudge that is constant
 
 
 class _Interpolation:
-    """Stands in for a network. Its weights are the values of its one output at the anchors."""
-
-    n_outputs, centre, width = 1, 0.0, 1.0
+    """Spreads the values at the anchors over the space of the features."""
 
     def __init__(self, anchors: dict[str, np.ndarray]) -> None:
-        self.features = tuple(anchors)
         points = np.column_stack([*anchors.values()])
         self.levels = [np.unique(column) for column in points.T]
-        self.shares = RBFInterpolator(self.ranks(points), np.eye(len(points)), kernel="linear")
+        self.of_ranks = RBFInterpolator(self._ranks(points), np.eye(len(points)), kernel="linear")
 
-    def ranks(self, x: np.ndarray) -> np.ndarray:
+    def shares(self, x: np.ndarray) -> np.ndarray:
+        """Return each anchor's share of the value at the points ``x (n, d)``, as ``(n, M)``."""
+        return self.of_ranks(self._ranks(x))
+
+    def _ranks(self, x: np.ndarray) -> np.ndarray:
         """Return each feature's rank among the anchors, which spreads out where they crowd."""
         ranks = [
             np.interp(column, levels, np.linspace(0, 1, len(levels)))
             for column, levels in zip(x.T, self.levels, strict=True)
         ]
         return np.column_stack(ranks)
-
-    def by_weights(self, weights: np.ndarray, x: np.ndarray, by_outputs: np.ndarray) -> np.ndarray:
-        return by_outputs * self.shares(self.ranks(x))[:, None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Nudged(HybridEquations):
-    """The ``inner`` equations, with the interpolation's output times ``unit`` added to the term."""
-
-    inner: HybridEquations
-    unit: float
-
-    def _nudge(self) -> Values:
-        return {NUDGE: self.unit * np.squeeze(self.output_shift)}
-
-    def _parts(self, t: Any, y: Any, p: Values) -> tuple[Any, Any, Values]:
-        return self.inner._parts(t, y, p | self._nudge())
-
-    def _ask_network(self, t: Any, y: Any, p: Values) -> tuple[Any, Values]:
-        return self.inner._ask_network(t, y, p | self._nudge())

@@ -12,8 +12,8 @@ Each raises `SimulationError`, with the reason, if there is no solution.
 from hybriduq.hybrid.ode._solve.backpropagation import solve_with_gradients
 from hybriduq.hybrid.ode._solve.capacity import check_fit, check_weights
 from hybriduq.hybrid.ode._solve.collocation import TOLERANCE, solve
-from hybriduq.hybrid.ode._solve.course import Course
-from hybriduq.hybrid.ode._solve.derivatives import sensitivities
+from hybriduq.hybrid.ode._solve.course import Course, with_steps
+from hybriduq.hybrid.ode._solve.derivatives import ChainRule, sensitivities
 from hybriduq.hybrid.ode._solve.differences import linearize
 from hybriduq.hybrid.ode._solve.radau import Solution
 from hybriduq.hybrid.ode._solve.safeguards import SimulationError, state_sizes
@@ -21,6 +21,7 @@ from hybriduq.hybrid.ode._solve.timeline import Timeline, lay_out
 
 __all__ = [
     "TOLERANCE",
+    "ChainRule",
     "Course",
     "SimulationError",
     "Solution",
@@ -33,4 +34,5 @@ __all__ = [
     "solve",
     "solve_with_gradients",
     "state_sizes",
+    "with_steps",
 ]

@@ -31,7 +31,9 @@ from hybriduq.hybrid.ode.definition.user_functions import (
 from hybriduq.hybrid.ode.equations import HybridEquations
 
 #: Times that differ by less than this share of the experiment are the same, like 0.3 and 3 × 0.1.
-SAME_TIME = 1e-9
+SAME_TIME = 1e-7
+#: An interpolated input makes its steps within this share of the experiment.
+RISE_TIME = 1e-6
 #: The estimate of `solve` is cautious: it is far more accurate than this, except at a jump in rhs.
 SINGLE_TOLERANCE = 1e-5
 #: A batch's calls cost as much as this many more runs in it. A single run costs as much as one in a
@@ -82,7 +84,7 @@ class Course:
         outputs = evaluate_copies(self._observed, equations, *rows)
         return dict(zip(self.names, outputs.swapaxes(1, 2).copy(), strict=True))
 
-    def is_quicker_singly(self, n_solves: int, n_runs: int) -> bool:
+    def is_quicker_singly(self, n_solves: float, n_runs: int) -> bool:
         """Return whether so many single solves of a hybrid take less time than such a batch."""
         timeline = self.timeline
         density = max(len(timeline.span) / (USUAL_STEPS + len(timeline.leg_firsts)), 1)
@@ -127,48 +129,56 @@ class Course:
 
     def _following(self, profiles: Values) -> Timeline:
         """Return the timeline on which each run follows its own profiles."""
-        experiment, times = self.experiment, self.experiment.times
-
-        # Further rows make each step begin with a segment. They are not read.
-        counts = [steps.shape[1] for steps in profiles.values()]
-        shares = np.unique(np.concatenate([np.arange(count) / count for count in counts]))
-        edges = experiment.t0 + self._duration * shares
-        known = np.append(times, experiment.event_times)
-        edges = edges[np.abs(edges[:, None] - known).min(axis=1) > SAME_TIME * self._duration]
-        timeline = lay_out(self.spec, [replace(experiment, times=np.append(times, edges))])
-
         # The table's own columns give way to the profile that is largest, which is the only one if
         # there is one run. Otherwise it serves the search for a pulse that the input multiplies.
-        inputs, slopes = timeline.inputs.copy(), timeline.slopes.copy()
-        row_inputs, is_corner = self.timeline.row_inputs.copy(), timeline.is_corner.copy()
-        by_segment = {}
+        experiment = self.experiment
         for name, steps in profiles.items():
-            column, largest = self.spec.inputs.index(name), np.abs(steps).max(axis=1).argmax()
-            by_segment[name] = self._profile_at(timeline.start, steps)
-            inputs[:, column], slopes[:, column] = by_segment[name][:, largest], 0
-            row_inputs[:, column] = self._profile_at(times, steps[[largest]])[:, 0]
-            is_corner[1:] |= np.diff(self._step_at(timeline.start, steps.shape[1])) != 0
+            experiment = with_steps(experiment, name, steps[np.abs(steps).max(axis=1).argmax()])
+        interpolate = tuple(name for name in self.spec.interpolate if name not in profiles)
+        timeline = lay_out(replace(self.spec, interpolate=interpolate), [experiment])
+
+        edges = np.concatenate([experiment.inputs[name][0] for name in profiles])
+        read = slice(len(self.experiment.times))  # the further rows are not
         return replace(
             timeline,
-            is_corner=is_corner,
-            inputs=inputs,
-            slopes=slopes,
-            profiles=by_segment,
-            rows=timeline.rows[: len(times)],
-            row_times=times,
-            row_inputs=row_inputs,
+            is_corner=timeline.is_corner | np.isin(timeline.start, edges),
+            profiles={name: self._profile_at(timeline.start, x) for name, x in profiles.items()},
+            rows=timeline.rows[read],
+            row_times=timeline.row_times[read],
+            row_inputs=timeline.row_inputs[read],
         )
-
-    @property
-    def _duration(self) -> float:
-        """The time that a profile's steps divide: from the start to the last row."""
-        return self.experiment.times.max() - self.experiment.t0 or 1.0
-
-    def _step_at(self, times: np.ndarray, count: int) -> np.ndarray:
-        """Return the step at each time. A row at which one begins shows it, as in a table."""
-        shares = (times - self.experiment.t0) / self._duration + SAME_TIME
-        return np.minimum(shares * count, count - 1).astype(int)
 
     def _profile_at(self, times: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Return the profiles ``steps (m, count)`` at some times, of shape ``(n_times, m)``."""
-        return steps.T[self._step_at(times, steps.shape[1])]
+        edges = _step_edges(self.experiment, count=steps.shape[1])
+        return steps.T[np.searchsorted(edges, times, side="right") - 1]
+
+
+def with_steps(
+    experiment: Experiment, name: str, values: np.ndarray, ramps: bool = False
+) -> Experiment:
+    """Return the experiment with equal steps for an input, and a row wherever one begins.
+
+    Those rows follow the others. With ``ramps``, there is another just before each, so that the
+    steps survive an interpolation between the rows.
+    """
+    knots = _step_edges(experiment, len(values))
+    if ramps:
+        knots = np.sort(np.append(knots, knots[1:] - RISE_TIME * _duration(experiment)))
+        values = np.repeat(values, 2)[:-1]
+    times = np.append(experiment.times, np.setdiff1d(knots[1:], experiment.times))
+    return replace(experiment, times=times, inputs=experiment.inputs | {name: (knots, values)})
+
+
+def _step_edges(experiment: Experiment, count: int) -> np.ndarray:
+    """Return when each step begins. One that misses a row or an event by round-off begins there."""
+    duration = _duration(experiment)
+    edges = experiment.t0 + duration * np.arange(count) / count
+    known = np.concatenate([[experiment.t0], experiment.times, experiment.event_times])
+    nearest = known[np.abs(edges[:, None] - known).argmin(axis=1)]
+    return np.where(np.abs(edges - nearest) < SAME_TIME * duration, nearest, edges)
+
+
+def _duration(experiment: Experiment) -> float:
+    """Return the time that a profile's steps divide: from the start to the last row."""
+    return experiment.times.max() - experiment.t0 or 1.0

@@ -11,10 +11,14 @@ do within it. The result is the exact derivative of the computed solution, and t
 The recurrence has a column for each unknown. If few values are wanted of a model with many states
 and weights, it is cheaper to run it backwards, with a row for each value. That is the adjoint
 method.
+
+A network's weights act only through its outputs. So the equations are differentiated by those few
+outputs, and a `ChainRule` leads on to the weights.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,8 +29,12 @@ from hybriduq.hybrid.ode._solve.radau import LinearSteps, Mesh, Solution
 from hybriduq.hybrid.ode._solve.stages import ORIGIN_WEIGHTS, StageSystem, solve_recurrence
 from hybriduq.hybrid.ode._solve.switches import Switches, find_switches
 from hybriduq.hybrid.ode._solve.timeline import Timeline
-from hybriduq.hybrid.ode.definition.user_functions import Values, as_rows
+from hybriduq.hybrid.ode.definition.user_functions import Values, as_rows, select_points
 from hybriduq.hybrid.ode.equations import HybridEquations
+
+#: Takes some points (t, y, p), and derivatives ``(n_points, m, n_parameters + n_outputs)`` by the
+#: parameters and the network's outputs there. Returns those by the weights, ``(n_points, m, K)``.
+ChainRule = Callable[[np.ndarray, np.ndarray, Values, np.ndarray], np.ndarray]
 
 #: With fewer values than this for each state, and fewer than unknowns, the adjoint is quicker.
 FEW_VALUES = 4
@@ -40,10 +48,11 @@ def sensitivities(
     p: Values,
     solution: Solution,
     *,
-    method: Callable[..., Values],
     names: Sequence[str],
     free_states: np.ndarray,
     scales: dict[str, float],
+    method: Callable[..., Values] = HybridEquations.observed,
+    chain_rule: ChainRule | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Differentiate m quantities at the rows of the tables.
 
@@ -57,14 +66,17 @@ def sensitivities(
         The parameters.
     solution
         What `solve` returned for them.
-    method
-        A method of the equations that returns quantities by name.
     names
         The quantities that are wanted.
     free_states
         The positions of the states whose initial values are estimated.
     scales
         The estimated parameters, each with its usual size.
+    method
+        A method of the equations that returns the quantities by name.
+    chain_rule
+        Leads to other weights than the network's, such as the coefficients of functions that are
+        added to a term.
 
     Returns
     -------
@@ -74,37 +86,49 @@ def sensitivities(
         Shape ``(n_rows, m, n_unknowns)``. By the estimated parameters, and then by the weights.
     """
     n_steps, _, n = solution.nodes.shape
-    n_free = len(free_states)
-    steps = parameter_steps(p, scales)
-    network = equations.network
-    width = n_free + len(steps) + (len(equations.weights) if network else 0)
-    n_values = len(timeline.rows) * len(names)
+    n_free, steps = len(free_states), parameter_steps(p, scales)
+    n_mechanistic = n_free + len(steps)
+    n_moved = len(steps) + (equations.network.n_outputs if equations.network else 0)
+    if chain_rule is None and equations.network:
+        chain_rule = partial(_through_network, equations)
+
+    t, y, p_rows = timeline.row_times, solution.at(timeline.rows), timeline.inputs_of_rows() | p
+    width, n_values = n_mechanistic, len(t) * len(names)
+    if chain_rule:  # one point shows how many weights there are
+        first_row = t[:1], y[:, :1], select_points(p_rows, slice(1))
+        width += chain_rule(*first_row, np.zeros((1, 1, n_moved))).shape[-1]
     check_slopes(timeline, len(names), width)
 
     # A quantity depends on the unknowns directly, and through the states.
     def quantity(equations: HybridEquations, t: np.ndarray, y: np.ndarray, p: Values) -> np.ndarray:
         return as_rows(method(equations, t, y, p), names, like=y)
 
-    rows = timeline.row_times, solution.at(timeline.rows), timeline.inputs_of_rows() | p
-    direct = linearize(quantity, equations, *rows, solution.size, steps)
-    slopes = np.zeros((len(timeline.rows), len(names), width))
-    slopes[..., n_free : n_free + len(steps)] = direct.by_unknowns[..., : len(steps)]
-    by_outputs = direct.by_unknowns[..., len(steps) :]
-    if network and by_outputs.any():
-        x = _features(equations, *rows)
-        slopes[..., n_free + len(steps) :] = network.by_weights(equations.weights, x, by_outputs)
+    direct = linearize(quantity, equations, t, y, p_rows, solution.size, steps)
+    slopes = np.zeros((len(t), len(names), width))
+    slopes[..., n_free:n_mechanistic] = direct.by_unknowns[..., : len(steps)]
+    if chain_rule and direct.by_unknowns.any():
+        slopes[..., n_mechanistic:] = chain_rule(t, y, p_rows, direct.by_unknowns)
 
     is_adjoint = n_values < min(width, FEW_VALUES * n)
-    n_columns = n + len(steps) + (network.n_outputs if network else 0)
-    numbers_per_step = 3 * n * n_columns + n * (n_values if is_adjoint else width)
+    numbers_per_step = 3 * n * (n + n_moved) + n * (n_values if is_adjoint else width)
     spans = parts(n_steps, numbers_per_step)
     sections = (
-        _Section(equations, timeline, p, solution, span, free_states, steps)
+        _Section(equations, timeline, p, solution, span, free_states, steps, chain_rule)
         for span in (reversed(spans) if is_adjoint else spans)
     )
     add_effects = _add_backwards if is_adjoint else _add_forwards
     add_effects(slopes, direct.by_states, solution.last_steps(timeline.rows), sections)
     return slopes[..., :n_free], slopes[..., n_free:]
+
+
+def _through_network(
+    equations: HybridEquations, t: np.ndarray, y: np.ndarray, p: Values, slopes: np.ndarray
+) -> np.ndarray:
+    """Apply the `ChainRule` of the equations' own network."""
+    network = equations.network
+    assert network is not None
+    x = equations.features(t, equations.physical(y), p)
+    return network.by_weights(equations.weights, x, slopes[..., -network.n_outputs :])
 
 
 class _Section:
@@ -114,15 +138,13 @@ class _Section:
     ----------
     transition
         Shape ``(S, n, n)``.
-    answer
-        Shape ``(S, 3, n, n)``. The derivative of a step's end by each stage's side.
-    sides
-        Shape ``(S, 3, n, n_parameters + n_outputs)``. The sides' derivatives by the parameters, and
-        by the network's outputs at that stage.
-    jumps
-        Shape ``(S, n, n_free + n_parameters)``. The forcing at a start or a switch.
-    x
-        Shape ``(S, 3, n_features)``. What the network sees at each stage, if there is one.
+    by_initial
+        Shape ``(S, n, n_free)``. The forcing by the initial values, at an experiment's start.
+    by_stage
+        Shape ``(S, 3, n, n_parameters + n_outputs)``. The derivative of a step's end by the
+        parameters and the network's outputs, if those change at one of its stages alone.
+    stages
+        The 3 S points (t, y, p) of those stages.
     """
 
     def __init__(
@@ -134,8 +156,9 @@ class _Section:
         span: slice,
         free_states: np.ndarray,
         steps: dict[str, float],
+        chain_rule: ChainRule | None,
     ) -> None:
-        self.equations, self.span, self.n_parameters = equations, span, len(steps)
+        self.span, self.n_parameters, self.chain_rule = span, len(steps), chain_rule
         mesh = Mesh(timeline, solution.edges[span.start : span.stop + 1])
         nodes = solution.nodes[span]
         n_steps, _, n = nodes.shape
@@ -146,47 +169,41 @@ class _Section:
             behind = mesh.linearize(equations, p, nodes, solution.size, steps, direction=-1)
             linear = _beside_switches(linear, behind, switches)
 
+        # The unknowns enter the right-hand sides of the stage equations through f, or through y₀.
         system = StageSystem(linear)
-        self.transition, self.answer = system.transition, system.answer.swapaxes(0, 1)
-        self.sides = linear.h[:, None, None, None] * linear.f_p
-        self.sides[linear.is_event] = ORIGIN_WEIGHTS[:, None, None] * linear.event_p[:, None]
-        self.jumps = np.zeros((n_steps, n, len(free_states) + len(steps)))
-        is_start = np.isin(mesh.segment, timeline.firsts)
-        self.jumps[is_start, :, : len(free_states)] = np.eye(n)[:, free_states]
-        if switches:
+        right_sides = linear.h[:, None, None, None] * linear.f_p
+        right_sides[linear.is_event] = ORIGIN_WEIGHTS[:, None, None] * linear.event_p[:, None]
+        self.transition = system.transition
+        self.by_stage = system.end_by_sides.swapaxes(0, 1) @ right_sides
+        self.by_initial = np.zeros((n_steps, n, len(free_states)))
+        self.by_initial[np.isin(mesh.segment, timeline.firsts)] = np.eye(n)[:, free_states]
+        if switches:  # their steps are so short that a switch counts as being at the end
             at = switches.step
             self.transition[at] += switches.by_states @ self.transition[at]
-            self.answer[at] += switches.by_states[:, None] @ self.answer[at]
-            self.jumps[at, :, len(free_states) :] = switches.by_parameters
+            self.by_stage[at] += switches.by_states[:, None] @ self.by_stage[at]
+            self.by_stage[at, -1] += switches.by_unknowns
 
-        if equations.network:
-            seen = np.where(linear.is_event[:, None, None], nodes[:, :1], nodes)  # before an event
-            x = _features(equations, mesh.t, seen.reshape(-1, n).T, mesh.inputs | p)
-            self.x = x.reshape(n_steps, 4, -1)[:, 1:]
+        seen = np.where(linear.is_event[:, None, None], nodes[:, :1], nodes)  # before an event
+        self.stages = mesh.points(p, seen, first_node=1)
 
     def forcing(self) -> np.ndarray:
         """Return the forcing of each step, of shape ``(S, n, width)``."""
-        return self._totals(self.jumps, self.answer @ self.sides)
+        return self._totals(self.by_initial, self.by_stage)
 
     def total_forcing(self, adjoint: np.ndarray) -> np.ndarray:
         """Return the sum of ``adjoint[k] @ forcing[k]``, without forming the forcing."""
-        effects = adjoint[:, None] @ self.answer @ self.sides
-        as_one_step = effects.reshape(1, 3 * len(effects), *effects.shape[2:])
-        return self._totals((adjoint @ self.jumps).sum(axis=0, keepdims=True), as_one_step)[0]
+        by_initial = (adjoint @ self.by_initial).sum(axis=0, keepdims=True)
+        by_stage = adjoint[:, None] @ self.by_stage
+        as_one_step = by_stage.reshape(1, 3 * len(by_stage), *by_stage.shape[2:])
+        return self._totals(by_initial, as_one_step)[0]
 
-    def _totals(self, jumps: np.ndarray, effects: np.ndarray) -> np.ndarray:
-        """Add up the ``effects`` of the stages, which run along their second axis."""
-        by_parameters, by_outputs = np.split(effects, [self.n_parameters], axis=-1)
-        mechanistic = jumps.copy()
-        mechanistic[..., jumps.shape[-1] - self.n_parameters :] += by_parameters.sum(axis=1)
-        network = self.equations.network
-        if network is None:
-            return mechanistic
-        x = self.x.reshape(3 * len(self.x), -1)
-        of_stages = by_outputs.reshape(len(x), *by_outputs.shape[2:])
-        by_weights = network.by_weights(self.equations.weights, x, of_stages)
-        by_weights = by_weights.reshape(*effects.shape[:3], -1).sum(axis=1)
-        return np.concatenate([mechanistic, by_weights], axis=-1)
+    def _totals(self, by_initial: np.ndarray, by_stage: np.ndarray) -> np.ndarray:
+        """Add up the effects of the stages, which run along the second axis of ``by_stage``."""
+        columns = [by_initial, by_stage[..., : self.n_parameters].sum(axis=1)]
+        if self.chain_rule:
+            by_weights = self.chain_rule(*self.stages, by_stage.reshape(-1, *by_stage.shape[2:]))
+            columns.append(by_weights.reshape(*by_stage.shape[:3], -1).sum(axis=1))
+        return np.concatenate(columns, axis=-1)
 
 
 def _add_forwards(
@@ -225,10 +242,6 @@ def _add_backwards(
         slopes[rows] += total.reshape(len(rows), *slopes.shape[1:])
 
 
-def _features(equations: HybridEquations, t: np.ndarray, y: np.ndarray, p: Values) -> np.ndarray:
-    return equations.features(t, equations.physical(y), p)
-
-
 def _beside_switches(ahead: LinearSteps, behind: LinearSteps, switches: Switches) -> LinearSteps:
     """Return derivatives that leave the switches out, since those are counted apart.
 
@@ -237,9 +250,8 @@ def _beside_switches(ahead: LinearSteps, behind: LinearSteps, switches: Switches
     """
 
     def smaller(forward: np.ndarray, backward: np.ndarray, effects: np.ndarray) -> np.ndarray:
-        moves_switch = np.zeros(forward.shape[-1], bool)
-        moves_switch[: effects.shape[-1]] = effects.any(axis=(0, 1))
+        moves_switch = effects.any(axis=(0, 1))
         return np.where(moves_switch & (np.abs(backward) < np.abs(forward)), backward, forward)
 
     f_y = smaller(ahead.f_y, behind.f_y, switches.by_states)
-    return replace(ahead, f_y=f_y, f_p=smaller(ahead.f_p, behind.f_p, switches.by_parameters))
+    return replace(ahead, f_y=f_y, f_p=smaller(ahead.f_p, behind.f_p, switches.by_unknowns))

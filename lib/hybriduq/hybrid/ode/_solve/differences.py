@@ -72,7 +72,7 @@ def evaluate_copies(
     broadcast to ``(n_copies, n_points)``.
     """
     n_states, n_copies, n_points = y.shape
-    has_own_weights = np.ndim(equations.weights) > 1  # which would be costly to copy
+    own_weights = equations.weights if np.ndim(equations.weights) > 1 else np.empty(0)
 
     def flat(value: Any, copies: slice) -> Any:
         if not isinstance(value, np.ndarray):
@@ -80,7 +80,9 @@ def evaluate_copies(
         return np.broadcast_to(value, (n_copies, n_points))[copies].ravel()
 
     results = []
-    for copies in parts(n_copies, n_states * n_points, 0 if has_own_weights else PART_SIZE):
+    for copies in parts(n_copies, n_states * n_points + own_weights.size):
+        if own_weights.size:
+            equations = replace(equations, weights=np.tile(own_weights.T, len(y[0, copies])).T)
         own_p = {name: flat(value, copies) for name, value in p.items()}
         own_y = y[:, copies].reshape(n_states, -1)
         results.append(quantity(equations, flat(t, copies), own_y, own_p))

@@ -10,7 +10,7 @@ import torch
 from hybriduq.hybrid.ode._solve.pulses import turns_of_batch
 from hybriduq.hybrid.ode._solve.radau import Solution, node_positions
 from hybriduq.hybrid.ode._solve.safeguards import SMALL, SimulationError, state_sizes
-from hybriduq.hybrid.ode._solve.stepping import Batch, Stepper, Stride
+from hybriduq.hybrid.ode._solve.stepping import Batch, Stepper, Stride, present_size
 from hybriduq.hybrid.ode._solve.timeline import Timeline
 from hybriduq.hybrid.ode.definition.user_functions import Values
 from hybriduq.hybrid.ode.equations import HybridEquations
@@ -18,6 +18,8 @@ from hybriduq.hybrid.ode.equations import HybridEquations
 Result = TypeVar("Result")
 
 BATCH_TOLERANCE = 1e-6
+#: That of pairs, which measure the effect of a draw. It is far below what the draws leave open.
+PAIR_TOLERANCE = 1e-5
 MOST_PASSES = 3  # over the timeline, to find the size of a state that starts at zero
 FIRST_SIZE = 1 / 3  # of the smallest other state: the guess for that size
 STEPS_JOINED = 2  # marching steps that make one Radau step
@@ -38,11 +40,13 @@ def solve_batch(
     """
     n_states, n_members = initial.shape
     members = partner = np.arange(n_members)
+    tolerance = BATCH_TOLERANCE
     if np.ndim(equations.weights) > 1:
+        tolerance = PAIR_TOLERANCE
         partner = np.where(members % 2, members - 1, members + 1).clip(max=n_members - 1)
     stops = turns_of_batch(equations.spec, timeline, p, initial)
     experiment = np.zeros_like(members)
-    batch = Batch(equations, timeline, p, initial, experiment, stops, BATCH_TOLERANCE, partner)
+    batch = Batch(equations, timeline, p, initial, experiment, stops, tolerance, partner)
     segments, segment_of_row = np.unique(timeline.rows, return_inverse=True)
 
     def read_rows(strides: Iterator[Stride]) -> np.ndarray:
@@ -105,8 +109,8 @@ def _with_right_sizes(batch: Batch, collect: Callable[[Iterator[Stride]], Result
     for _ in range(MOST_PASSES):
         stepper = Stepper(batch, size)
         result = collect(stepper.strides())
-        found = state_sizes(stepper.peak)
-        if (found > SMALL * stepper.size).all():
+        found = state_sizes(stepper.final_peak)
+        if (found > SMALL * present_size(stepper.final_peak, size)).all():
             break
         size = np.minimum(size, found)
     return result

@@ -171,6 +171,15 @@ class Mesh:
         self.t = (timeline.start[self.segment, None] + elapsed).ravel()
         self.inputs = timeline.inputs_at(self.segment.repeat(len(NODES)), elapsed.ravel())
 
+    def points(
+        self, p: Values, nodes: np.ndarray, first_node: int
+    ) -> tuple[np.ndarray, np.ndarray, Values]:
+        """Return the (t, y, p) of each step's nodes, from the ``first_node`` on."""
+        n_steps, _, n = nodes.shape
+        chosen = np.arange(4 * n_steps).reshape(n_steps, 4)[:, first_node:].ravel()
+        y = nodes.reshape(-1, n)[chosen].T
+        return self.t[chosen], y, select_points(self.inputs, chosen) | p
+
     def evaluate(self, equations: HybridEquations, p: Values, nodes: np.ndarray) -> RadauSteps:
         """Evaluate the equations at ``nodes``."""
         y = nodes.reshape(-1, nodes.shape[-1]).T
@@ -195,11 +204,9 @@ class Mesh:
         Sensitivities, which give ``steps``, need the three stages alone. So the start is left out.
         """
         n_steps, _, n = nodes.shape
-        points = np.arange(4 * n_steps).reshape(n_steps, 4)[:, 0 if steps is None else 1 :]
-        t, y = self.t[points.ravel()], nodes.reshape(-1, n)[points.ravel()].T
-        values = select_points(self.inputs, points.ravel()) | p
-        rates = linearize(trial_rates, equations, t, y, values, size, steps, direction)
-        f = rates.values.reshape(*points.shape, n)
+        points = self.points(p, nodes, first_node=0 if steps is None else 1)
+        rates = linearize(trial_rates, equations, *points, size, steps, direction)
+        f = rates.values.reshape(n_steps, -1, n)
         f_y = rates.by_states.reshape(*f.shape, n)
         f_p = rates.by_unknowns.reshape(*f.shape, rates.by_unknowns.shape[-1])
         f[self.is_jump] = f_y[self.is_jump] = f_p[self.is_jump] = 0

@@ -1,12 +1,12 @@
-"""The linear algebra of the Radau steps: how their stages answer a small change.
+"""The linear algebra of the Radau steps: the sensitivity of their stages to a small change.
 
 With W = A⁻¹, the stage equations say Σⱼ Wᵢⱼ (Yⱼ - y₀) = h f(Yᵢ). Linearised, with Jᵢ = ∂f/∂y at
 stage i, they are
 
     Σⱼ Wᵢⱼ xⱼ - h Jᵢ xᵢ = rᵢ,
 
-for the stages' changes x. The side r holds the causes: a defect, or a change of y₀ or of a
-parameter. With Dᵢ = Wᵢᵢ I - h Jᵢ, this is a system of 3 × 3 blocks,
+for the stages' changes x. The right-hand side r holds the causes: a defect, or a change of y₀ or of
+a parameter. With Dᵢ = Wᵢᵢ I - h Jᵢ, this is a system of 3 × 3 blocks,
 
     [ D₀      W₀₁ I   W₀₂ I ] [ x₀ ]   [ r₀ ]
     [ W₁₀ I   D₁      W₁₂ I ] [ x₁ ] = [ r₁ ]
@@ -26,7 +26,7 @@ from hybriduq.hybrid.ode._solve.differences import CACHE_SIZE, parts
 from hybriduq.hybrid.ode._solve.radau import BUTCHER, LinearSteps
 
 W = np.linalg.inv(BUTCHER)
-#: A change of y₀ enters each stage's side with these weights.
+#: A change of y₀ enters each stage's right-hand side with these weights.
 ORIGIN_WEIGHTS = W.sum(axis=1)
 #: From this many multiplications in a step, a recurrence is quicker as a loop in Python.
 WORTH_A_LOOP = 3000
@@ -72,7 +72,7 @@ def eliminate(h: np.ndarray, jacobians: np.ndarray) -> Elimination:
     second_inverse = invert(block_11)
     multiplier = -block_21 @ second_inverse
 
-    # x₂ is all that is left, and the two eliminations say how each side has entered its equation.
+    # x₂ is all that is left, and the two eliminations say how each r has entered its equation.
     end_by_third = invert(block_22 + multiplier @ block_12)
     end_by_second = end_by_third @ multiplier
     end_by_first = -(W[1, 0] * end_by_second + W[2, 0] * end_by_third) @ first_inverse
@@ -88,8 +88,8 @@ class StageSystem:
         The linearised equations.
     blocks
         Their `Elimination`.
-    answer
-        Shape ``(3, S, n, n)``. Its last three fields as one array: the end's answer to each side.
+    end_by_sides
+        Shape ``(3, S, n, n)``. Its last three fields as one array: the derivative of x₂ by each r.
     transition
         Shape ``(S, n, n)``. The derivative of a step's end by its start.
     """
@@ -102,9 +102,9 @@ class StageSystem:
             blocks[:, part] = eliminate(steps.h[part], stage_jacobians[part])
         self.steps = steps
         self.blocks = Elimination(*blocks)
-        self.answer = blocks[-3:]
+        self.end_by_sides = blocks[-3:]
 
-        self.transition = np.tensordot(ORIGIN_WEIGHTS, self.answer, axes=1)
+        self.transition = np.tensordot(ORIGIN_WEIGHTS, self.end_by_sides, axes=1)
         self.transition *= steps.kept[:, None, :]
         self.transition[steps.is_event] = steps.event_y
 
@@ -114,7 +114,7 @@ class StageSystem:
         sides = (W @ defect).swapaxes(0, 1)[..., None]  # (3, S, n, 1)
 
         # A step's end moves by its own defect, and by what the step before hands on to its start.
-        own_change = (self.answer @ sides).sum(axis=0)
+        own_change = (self.end_by_sides @ sides).sum(axis=0)
         end = solve_recurrence(self.transition, own_change)
         start = np.zeros_like(end)
         start[1:] = end[:-1]

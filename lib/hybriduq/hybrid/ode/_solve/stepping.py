@@ -1,12 +1,12 @@
 """Stepping a batch along a timeline, with each member at its own pace.
 
 Every call of the equations serves all the members, but each has its own time and length of step.
-So a batch takes as many steps as its hardest member would alone. The steps are explicit until a
-member proves stiff, and implicit from then on.
+So a batch takes as many steps as its hardest member would alone, and the others leave it as they
+finish. The steps are explicit until a member proves stiff, and implicit from then on.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from hybriduq.hybrid.ode._solve.safeguards import (
     trial_rates,
 )
 from hybriduq.hybrid.ode._solve.timeline import Timeline
-from hybriduq.hybrid.ode.definition.user_functions import Values
+from hybriduq.hybrid.ode.definition.user_functions import Values, select_points
 from hybriduq.hybrid.ode.equations import HybridEquations
 
 # The length of a step, as a share of the experiment. The longest lets a solver that is at rest
@@ -50,6 +50,8 @@ MOST_SLOW_WINDOWS = 40
 MOST_STEPS = 100_000  # in one leg
 HUGE = 1e50  # growth that counts as blowing up
 
+#: Members that have finished leave the batch once they make up this share of it.
+FINISHED_SHARE = 0.1
 #: A state that starts at zero has at first this share of the size that was guessed for it.
 FIRST_SHARE = 1e-3
 #: A step's curve is searched for a dip below zero at these fractions.
@@ -89,6 +91,25 @@ class Batch:
     tolerance: float
     partner: np.ndarray
 
+    def select(self, members: np.ndarray) -> "Batch":
+        """Return the batch of some members, which are in order and include their partners."""
+        equations, timeline = self.equations, self.timeline
+        if np.ndim(equations.weights) > 1:
+            equations = replace(equations, weights=np.asfortranarray(equations.weights[members]))
+        if timeline.profiles:
+            profiles = {name: x[:, members] for name, x in timeline.profiles.items()}
+            timeline = replace(timeline, profiles=profiles)
+        return Batch(
+            equations,
+            timeline,
+            select_points(self.p, members),
+            self.initial[:, members],
+            self.experiment[members],
+            self.stops[:, members] if self.stops.shape[1] > 1 else self.stops,
+            self.tolerance,
+            partner=np.searchsorted(members, self.partner[members]),
+        )
+
 
 @dataclass(frozen=True)
 class Stride:
@@ -125,18 +146,28 @@ class Stride:
         return self.states.take(entries, axis=-1) + rise
 
 
+def present_size(peak: np.ndarray, full_size: np.ndarray) -> np.ndarray:
+    """Return the size of states that have reached ``peak``. It grows up to their ``full_size``."""
+    return np.minimum(np.maximum(peak, FIRST_SHARE * full_size), full_size)
+
+
 class Stepper:
     """One pass of a batch, whose states have at most the sizes ``full_size`` of shape ``(n, m)``.
 
     Attributes
     ----------
-    peak
-        Shape ``(n, m)``. The largest magnitude that each state has had so far.
+    final_peak
+        Shape ``(n, m)``. After the pass, the largest magnitude that each state has had.
+    members
+        The positions of those that are still in the batch. The last axis of every other array runs
+        over these.
     """
 
     def __init__(self, batch: Batch, full_size: np.ndarray) -> None:
         timeline = batch.timeline
         self.batch = batch
+        self.final_peak = np.empty(full_size.shape)
+        self.members = np.arange(len(batch.experiment))
         self.full_size = full_size
         first = timeline.firsts[batch.experiment]
         last = np.append(timeline.firsts[1:], len(timeline.span))[batch.experiment] - 1
@@ -162,15 +193,27 @@ class Stepper:
     @property
     def size(self) -> np.ndarray:
         """The states' sizes, of shape ``(n, m)``, which set their absolute tolerances."""
-        return np.minimum(np.maximum(self.peak, FIRST_SHARE * self.full_size), self.full_size)
+        return present_size(self.peak, self.full_size)
 
     def strides(self) -> Iterator[Stride]:
         """Yield every accepted step and every jump, or raise `SimulationError`."""
         timeline = self.batch.timeline
         yield self._arrive(self.is_running.copy())
         while self.is_running.any():
+            if self.is_running.mean() < 1 - FINISHED_SHARE:
+                self._drop_finished()
             is_at_jump = self.is_running & (timeline.span[self.segment] == 0)
             yield self._jump(is_at_jump) if is_at_jump.any() else self._step()
+        self.final_peak[:, self.members] = self.peak
+
+    def _drop_finished(self) -> None:
+        """Go on with only the members that are still running."""
+        self.final_peak[:, self.members] = self.peak
+        running = np.flatnonzero(self.is_running)
+        self.batch = self.batch.select(running)
+        for name, values in vars(self).items():
+            if isinstance(values, np.ndarray) and values is not self.final_peak:
+                setattr(self, name, values.take(running, axis=-1))
 
     def _jump(self, is_at_jump: np.ndarray) -> Stride:
         batch = self.batch
@@ -184,11 +227,12 @@ class Stepper:
 
     def _arrive(self, has_jumped: np.ndarray) -> Stride:
         """Return the stride of the members that have just jumped, and move them on."""
-        members = np.flatnonzero(has_jumped)
-        instant = np.zeros(len(members))
-        states = self.y[:, members]
+        instant = np.zeros(has_jumped.sum())
+        states = self.y[:, has_jumped]
         curve = np.zeros((4, *states.shape))
-        stride = Stride(members, self.leg[members], instant, instant, states, curve)
+        stride = Stride(
+            self.members[has_jumped], self.leg[has_jumped], instant, instant, states, curve
+        )
         self._leave_leg(has_jumped)
         return stride
 
@@ -220,9 +264,9 @@ class Stepper:
         error = np.maximum(own_error, own_error[batch.partner]) / batch.tolerance
         is_accepted = self.is_running & (error < 1)
 
-        members = np.flatnonzero(is_accepted)
-        fields = self.leg, start, end, self.y, attempt.curve
-        stride = Stride(members, *(field.take(members, axis=-1) for field in fields))
+        accepted = np.flatnonzero(is_accepted)
+        fields = self.members, self.leg, start, end, self.y, attempt.curve
+        stride = Stride(*(field.take(accepted, axis=-1) for field in fields))
         self.y = np.where(is_accepted, batch.equations.physical(y_end), self.y)
         self.elapsed = np.where(is_accepted, end, start)
         if self.is_explicit and self.slope is not None:

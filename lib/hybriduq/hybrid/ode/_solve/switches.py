@@ -4,7 +4,7 @@ On either side of a switch, the derivatives of ``rhs`` know nothing of it. Yet a
 it by dτ moves the states by (f before - f after) dτ. Here the switches are found, and dτ measured.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -42,13 +42,14 @@ class Switches:
         Shape ``(C,)``. The step in which each switch lies.
     by_states
         Shape ``(C, n, n)``. The move for each unit of change in a state before the switch.
-    by_parameters
-        Shape ``(C, n, n_parameters)``. The same for each estimated parameter.
+    by_unknowns
+        Shape ``(C, n, n_unknowns)``. The same for each estimated parameter, and then for each of
+        the network's outputs.
     """
 
     step: np.ndarray
     by_states: np.ndarray
-    by_parameters: np.ndarray
+    by_unknowns: np.ndarray
 
 
 def find_switches(
@@ -60,7 +61,7 @@ def find_switches(
     size: np.ndarray,
     steps: dict[str, float],
 ) -> Switches | None:
-    """Return the switches whose times depend on the states or the parameters, if there are any.
+    """Return the switches whose times depend on the states or the unknowns, if there are any.
 
     ``nodes`` and ``f`` hold the states and their derivatives, of shape ``(S, 4, n)``. ``size`` has
     the states' magnitudes, and ``steps`` the difference steps of the estimated parameters.
@@ -74,11 +75,12 @@ def find_switches(
     if not len(suspects.step):
         return None
 
-    # Each switch is timed once as it is, and once with each state or parameter moved.
+    # Each switch is timed once as it is, and once with each state, parameter or output moved.
     y = nodes[suspects.step, suspects.node].T
-    increments = np.empty((n + len(steps), len(suspects.step)))
+    n_outputs = equations.network.n_outputs if equations.network else 0
+    increments = np.empty((n + len(steps) + n_outputs, len(suspects.step)))
     increments[:n] = BOLDER * STEP * np.maximum(np.abs(y), SMALL * size)
-    increments[n:].T[:] = BOLDER * np.array([*steps.values()])
+    increments[n:].T[:] = BOLDER * np.array([*steps.values(), *[STEP] * n_outputs])
     moves = np.eye(1 + len(increments))[1:, :, None] * increments[:, None]
     delays, jump = _locate(equations, p, mesh, nodes, f, suspects, moves, list(steps))
 
@@ -99,9 +101,9 @@ def _locate(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Narrow down the times of C suspects, in several copies.
 
-    ``moves`` has shape ``(n + len(parameters), n_copies, C)``, and is added to the states and the
-    ``parameters``. The arrays below have an axis for the copies, one for the suspects, and one for
-    the times tried.
+    The rows of ``moves`` have shape ``(n_copies, C)``. They are added to the states, then to the
+    ``parameters``, and any further ones to the network's outputs. The arrays below have an axis for
+    the copies, one for the suspects, and one for the times tried.
 
     Returns
     -------
@@ -116,8 +118,11 @@ def _locate(
     shape = (n_copies, len(step), SECTIONS + 1)
     point_of_trial = np.broadcast_to((4 * step + node)[:, None], shape).ravel()
     p_trials = select_points(mesh.inputs, point_of_trial) | p
-    for name, move in zip(parameters, moves[n:], strict=True):
-        p_trials[name] = np.broadcast_to(p[name] + move[..., None], shape).ravel()
+    by_trial = moves[n:].repeat(SECTIONS + 1, axis=-1).reshape(-1, len(point_of_trial))
+    of_parameters, of_outputs = np.split(by_trial, [len(parameters)])
+    p_trials |= {name: p[name] + move for name, move in zip(parameters, of_parameters, strict=True)}
+    if len(of_outputs):
+        equations = replace(equations, output_shift=of_outputs)
 
     is_within_step = node < 3
     reach = mesh.h[step] * is_within_step + MARGIN * mesh.timeline.durations[mesh.segment[step]]

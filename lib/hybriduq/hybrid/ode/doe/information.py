@@ -26,7 +26,6 @@ import numpy as np
 
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment
-from hybriduq.hybrid.ode.equations import HybridEquations
 from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.uncertainty.specification import Limit
@@ -201,16 +200,7 @@ def _slopes(
     """Return some outputs' derivatives by each run's own estimated start, and by the vector."""
     unknowns = fitted.unknowns
     equations, p, _ = unknowns.unpack(fitted.vector)
-    by_start, by_rest = _solve.sensitivities(
-        equations,
-        timeline,
-        p,
-        solution,
-        method=HybridEquations.observed,
-        names=names,
-        free_states=unknowns.free_states,
-        scales=unknowns.scales,
-    )
+    by_start, by_rest = unknowns.sensitivities(equations, timeline, p, solution, names)
     if not np.isfinite(by_rest).all():
         raise _solve.SimulationError("The sensitivities are not finite.")
     # The estimated initial values of the earlier experiments have no effect on a new one.

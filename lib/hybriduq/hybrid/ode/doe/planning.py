@@ -48,8 +48,6 @@ DIFFERENCE = 1e-3
 SLACK = 1e-3
 #: If there are limits, the band is computed at this many times besides those of the samples.
 N_CHECKS = 21
-#: An interpolated input makes its steps within this share of the experiment.
-RISE_TIME = 1e-6
 NO_SOLUTION = "The model has no solution in these ranges. Try one experiment with predict."
 
 
@@ -208,24 +206,12 @@ def _planned_noise(
 
 def _at_point(base: Experiment, point: Mapping[str, Any], interpolate: Sequence[str]) -> Experiment:
     """Return the experiment with these choices. Rows for the steps follow those of the samples."""
-    initial, inputs, times = dict(base.initial), dict(base.inputs), base.times
-    duration = base.times.max() - base.t0
+    starts = {name: value for name, value in point.items() if name in base.initial}
+    experiment = replace(base, initial=base.initial | starts)
     for name, value in point.items():
-        if name in initial:
-            initial[name] = value
-        elif np.size(value) == 1:
-            inputs[name] = np.array([base.t0]), np.ravel(value)
-        else:
-            edges = base.t0 + duration * np.arange(len(value)) / len(value)
-            # An edge that misses a row only by round-off belongs to that row.
-            nearest = times[np.abs(edges[:, None] - times).argmin(axis=1)]
-            edges = np.where(np.abs(edges - nearest) < RISE_TIME * duration / 2, nearest, edges)
-            if name in interpolate:
-                edges = np.sort(np.append(edges, edges[1:] - RISE_TIME * duration))
-                value = np.repeat(value, 2)[:-1]
-            inputs[name] = edges, value
-            times = np.append(times, np.setdiff1d(edges, times))
-    return replace(base, initial=initial, inputs=inputs, times=times)
+        if name not in starts:
+            experiment = _solve.with_steps(experiment, name, np.ravel(value), name in interpolate)
+    return experiment
 
 
 def _of_interest(appraisal: Appraisal, runs: Sequence[Experiment]) -> list[Outlook]:

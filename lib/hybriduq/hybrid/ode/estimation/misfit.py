@@ -152,15 +152,8 @@ class Misfit:
         """Return the derivatives of the residuals by the vector, of shape ``(n, K)``."""
         unknowns, measured = self.unknowns, self.measurements
         equations, p, _ = unknowns.unpack(evaluation.vector)
-        by_own_initial, by_rest = _solve.sensitivities(
-            equations,
-            self.timeline,
-            p,
-            evaluation.solution,
-            method=HybridEquations.observed,
-            names=measured.names,
-            free_states=unknowns.free_states,
-            scales=unknowns.scales,
+        by_own_initial, by_rest = unknowns.sensitivities(
+            equations, self.timeline, p, evaluation.solution, measured.names
         )
         cells = measured.row, measured.output
         by_initial = np.zeros((len(measured.values), unknowns.initial_entries.size))

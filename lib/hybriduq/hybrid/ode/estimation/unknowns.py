@@ -1,11 +1,12 @@
 """The layout of the vector that a fit adjusts."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.definition.arguments import Specification
 from hybriduq.hybrid.ode.definition.priors import informative, normal_score
 from hybriduq.hybrid.ode.definition.user_functions import Values, array_library
@@ -125,3 +126,16 @@ class Unknowns:
         if self.network:
             weights = rest[len(self.scales) :] + xp.asarray(self.network.anchor)
         return HybridEquations(self.spec, self.network, weights), parameters, initial
+
+    def sensitivities(
+        self,
+        equations: HybridEquations,
+        timeline: _solve.Timeline,
+        p: Values,
+        solution: _solve.Solution,
+        names: Sequence[str],
+        **options: Any,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return `_solve.sensitivities` by these unknowns. ``options`` are its other arguments."""
+        own: dict[str, Any] = {"free_states": self.free_states, "scales": self.scales}
+        return _solve.sensitivities(equations, timeline, p, solution, names=names, **own | options)

@@ -17,18 +17,22 @@ from dataclasses import replace
 import numpy as np
 
 from hybriduq.hybrid.ode import _solve
+from hybriduq.hybrid.ode.data.measurements import TINY
 from hybriduq.hybrid.ode.definition.arguments import NETWORK, NETWORK_FOLLOWS
 from hybriduq.hybrid.ode.definition.user_functions import Values, select_points
-from hybriduq.hybrid.ode.equations import HybridEquations
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.hybrid.ode.simulation.totals import find_totals, raise_to_zero
 
 #: All draws up to the highest index are generated, so this limits the memory.
 MOST_DRAWS = 100_000
-#: The share of δ that lies between the fit and each of the two solves.
-TANGENT = 5e-4
-#: A centre's y and J take about as long as this many solves.
-SOLVES_PER_CENTRE = 2
+#: The share of δ that lies between the fit and each of the two solves. It is wide enough to move a
+#: switch in rhs by more than the solver's error, and the curvature enters only with its square.
+TANGENT = 0.02
+#: The share shrinks, down to this, so that it moves no estimate by more than TANGENT of its value.
+LEAST_TANGENT = 5e-4
+#: A centre's y and J take about as long as this many solves. A pair of members in a batch takes
+#: about as long as one run without a draw, since its tolerance is wider.
+SOLVES_PER_CENTRE = 1.5
 
 
 class DrawnRuns:
@@ -97,7 +101,7 @@ class DrawnRuns:
         """Return the states and the observed quantities by name, each of shape ``(m, n_rows)``."""
         spec = self.unknowns.spec
         groups = self._runs_by_centre()
-        if self.course.is_quicker_singly(SOLVES_PER_CENTRE * len(groups), 2 * self.n_runs):
+        if self.course.is_quicker_singly(SOLVES_PER_CENTRE * len(groups), self.n_runs):
             centre, effect = self._by_sensitivities(groups)
         else:
             centre, effect = self._by_differences()
@@ -124,15 +128,8 @@ class DrawnRuns:
         solved = self.course.singly(self.equations, self.centres, [runs[0] for runs in groups])
         for runs, single in zip(groups, solved, strict=True):
             centre[:, runs] = single.outputs[:, None]
-            by_initial, by_rest = _solve.sensitivities(
-                self.equations,
-                single.timeline,
-                single.p,
-                single.solution,
-                method=HybridEquations.observed,
-                names=names,
-                free_states=unknowns.free_states,
-                scales=unknowns.scales,
+            by_initial, by_rest = unknowns.sensitivities(
+                self.equations, single.timeline, single.p, single.solution, names
             )
             initial_moves = self.initial_moves[runs][:, unknowns.free_states]
             moves = np.hstack([initial_moves, self.deviations[runs, unknowns.n_initial :]])
@@ -144,22 +141,32 @@ class DrawnRuns:
         """Return y and J δ, from one batch with a pair of members for each run."""
         unknowns, spec = self.unknowns, self.unknowns.spec
         pairs = np.arange(self.n_runs).repeat(2)
-        sides = np.tile([-TANGENT, TANGENT], self.n_runs)[:, None]
+        tangents = self._tangents()[:, None]
+        sides = np.hstack([-tangents, tangents]).reshape(-1, 1)
         deviations = sides * self.deviations[pairs]
         moves = dict(zip(unknowns.names, deviations.T, strict=False))
         moves |= spec.by_state((sides * self.initial_moves[pairs]).T)
 
         values = select_points(self.centres, pairs)
         values |= {name: values[name] + moves[name] for name in spec.estimate}
-        weights = self.equations.weights + deviations[:, len(unknowns.names) :]
+        # The network's loops run over the members, so those should be adjacent in memory.
+        weights = np.asfortranarray(self.equations.weights + deviations[:, len(unknowns.names) :])
         outputs = self.course.simulate(replace(self.equations, weights=weights), values, len(pairs))
 
         centre, effect = {}, {}
         for name, rows in outputs.items():
             below, above = rows[::2], rows[1::2]
             centre[name] = (below + above) / 2
-            effect[name] = (above - below) / (2 * TANGENT)
+            effect[name] = (above - below) / (2 * tangents)
         return centre, effect
+
+    def _tangents(self) -> np.ndarray:
+        """Return each run's share of δ. A poorly known estimate must not be taken across zero."""
+        shares = np.full(self.n_runs, TANGENT)
+        for name, moves in zip(self.unknowns.names, self.deviations.T, strict=False):
+            relative = np.abs(moves) / (np.abs(self.centres[name]) + TINY)
+            shares = np.minimum(shares, TANGENT / np.maximum(relative, 1))
+        return np.maximum(shares, LEAST_TANGENT)
 
 
 def _checked_members(given: np.ndarray) -> np.ndarray:

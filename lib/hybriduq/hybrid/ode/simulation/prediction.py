@@ -185,15 +185,8 @@ def predict_experiment(
         # A start that is a first sample is as uncertain as that sample.
         initial_sd = np.array([experiment.initial_sd.get(name, 0.0) for name in spec.states])
         uncertain = np.union1d(unknowns.free_states, np.flatnonzero(initial_sd))
-        by_state, by_rest = _solve.sensitivities(
-            equations,
-            timeline,
-            p,
-            solution,
-            method=method,
-            names=list(values),
-            free_states=uncertain,
-            scales=unknowns.scales,
+        by_state, by_rest = unknowns.sensitivities(
+            equations, timeline, p, solution, list(values), method=method, free_states=uncertain
         )
         by_vector = by_state @ initial_by_vector[uncertain]
         by_vector[..., unknowns.initial_entries.size :] += by_rest
