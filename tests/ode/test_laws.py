@@ -146,6 +146,46 @@ def test_a_narrow_range_of_kelvin_gives_arrhenius_but_does_not_prove_it():
     assert table["remark"][0] == table["remark"][1] == "the data cannot tell these apart"
 
 
+@pytest.fixture(scope="module")
+def weakly_inhibited():
+    """The laws for data that hardly show an inhibition, and the truth at five times their range."""
+
+    def haldane(t, y, p):
+        return {"A": -0.8 * y["A"] / (1.5 + y["A"] + y["A"] ** 2 / 60)}
+
+    plant, starts = hq.HybridODE(haldane, {"A": 20.0}), [{"A": a} for a in (4.0, 3.0, 2.0, 1.0)]
+    exact = [plant.predict(TIMES, initial=start) for start in starts]
+    tables = [run.assign(A=run["A"] + 0.02 * (-1) ** np.arange(len(TIMES))) for run in exact]
+    model = hq.HybridODE(consumed, starts[0], learn=["r"], positive=["A", "r"], **SMALL)
+    model.fit(tables, initial=starts, sigma=0.03, max_iter=6)
+    return model.formulas("r"), plant.predict([10.0])["A"][0], (tables, starts)
+
+
+def consumed(t, y, p):
+    return {"A": -p["r"]}
+
+
+def test_a_larger_law_that_fits_as_well_is_not_ruled_out(weakly_inhibited):
+    table, _, _ = weakly_inhibited
+    assert table["constants"][0] == 2
+    [remark] = table["remark"][table["formula"].str.contains("A**2/", regex=False)]
+    assert remark == "fits too, with more constants"
+
+
+def test_a_band_allows_for_the_rival_laws_until_one_is_chosen(weakly_inhibited, tmp_path):
+    table, truth, (tables, starts) = weakly_inhibited
+    hq.save(table["model"][0], tmp_path / "law.model")
+    leader = hq.load(tmp_path / "law.model", rhs=consumed)
+    far = {"data": [10.0], "initial": {"A": 20.0}, "level": 0.95}
+    among_rivals = leader.predict(**far)
+    pd.testing.assert_frame_equal(among_rivals, table["model"][0].predict(**far))
+    assert among_rivals["A_lower"][0] < truth < among_rivals["A_upper"][0]
+
+    chosen = leader.fit(tables, initial=starts, sigma=0.03).predict(**far)
+    assert chosen["A"][0] == pytest.approx(among_rivals["A"][0], rel=1e-3)
+    assert chosen["A_upper"][0] < truth
+
+
 def test_a_warning_says_when_no_formula_matches_the_network():
     def wavy(t, y):
         return -0.4 * (1 + 0.8 * np.sin(2.2 * t)) * y

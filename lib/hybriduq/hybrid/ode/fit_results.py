@@ -32,6 +32,8 @@ class FitResults:
     structure: Specification
     _fitted: FittedModel
     _given_noise: np.ndarray | None = None
+    #: For a model from `formulas`: those of the other rows, each with its probability.
+    _rivals: Sequence[tuple[Any, float]] = ()
     validation_: pd.DataFrame | None = None
     outliers_ = pd.DataFrame(columns=report.OUTLIER_COLUMNS)
     weighted_ = False
@@ -127,16 +129,16 @@ class FitResults:
         -------
         DataFrame
             ``formula`` is text that sympy parses, and ``model`` the `HybridODE` that has it in
-            place of the network. ``constants`` counts its fitted numbers, and ``misfit`` is its
-            RMSE over the network's. ``score`` weighs fit against simplicity, and is counted from
-            the leader's. ``remark`` marks the leaders that the data cannot tell apart, and the
-            formulas that are worse than the network.
+            place of the network. That model's bands allow for the other rows. ``constants`` counts
+            the formula's fitted numbers, and ``misfit`` is its RMSE over the network's. ``score``
+            weighs fit against simplicity, and is counted from the leader's. ``remark`` marks the
+            formulas that the data do not rule out, and those that are worse than the network.
         """
-        from hybriduq.hybrid.ode.laws import rank_laws
+        from hybriduq.hybrid.ode.laws import rank_laws, rivals_by_row
 
         self._require_fit(network=True)
         noise = self._given_noise
-        return rank_laws(
+        table = rank_laws(
             self._fitted,
             term,
             features,
@@ -145,6 +147,10 @@ class FitResults:
             effective_weights=self.effective_weights_,
             as_model=self._refitted,
         )
+        alone = [copy(model) for model in table["model"]]
+        for model, rivals in zip(table["model"], rivals_by_row(table["score"]), strict=True):
+            model._rivals = [(alone[row], weight) for row, weight in rivals.items()]
+        return table
 
     def _refitted(self, structure: Specification, outcome: Outcome) -> Self:
         """Return a model of another structure, which was fitted to the same experiments."""
@@ -244,6 +250,7 @@ class FitResults:
             run_to_run=outcome.run_to_run,
             new_run=expect_new_run(trained, outcome.posterior, is_given),
         )
+        self._rivals = ()
         self._publish_training(outcome)
         self._publish_estimates()
 

@@ -17,6 +17,7 @@ from warnings import warn
 
 import numpy as np
 import pandas as pd
+from scipy.special import softmax
 
 from hybriduq.covariance import variance_inflation
 from hybriduq.hybrid.ode import _laws
@@ -40,14 +41,17 @@ N_SCREENED = 10  # the candidates that are kept, in case some cannot be solved
 EXACT = 1e-4
 #: Under relative noise, no value is trusted to better than this share of its column's noise.
 LEAST_WEIGHTING = 0.05
-#: A rival is ruled out if its information criterion is worse by this much: odds of 20 to 1.
+#: A rival is behind if its information criterion is worse by this much: odds of 20 to 1.
 #: One with more constants has been charged for them, and needs only the second margin.
 CLEAR_GAP, CLEAR_GAP_IF_LARGER = 6.0, 2.0
 #: A law is worse than the network if Akaike's criterion prefers the network by this much.
 NETWORK_GAP = 10.0
+#: A rival that is less probable than this would hardly move a 95% band, and is left out of it.
+LEAST_PROBABILITY = 0.005
 
 BEST = "fits best"
 TIED = "the data cannot tell these apart"
+LARGER = "fits too, with more constants"
 WORSE = "worse than the network"
 
 
@@ -223,6 +227,13 @@ def rank_laws(
     )
 
 
+def rivals_by_row(scores: pd.Series) -> list[dict[int, float]]:
+    """Return for each law the others' probabilities by row, which go with exp(-score / 2)."""
+    probabilities = dict(enumerate(softmax(-scores.to_numpy() / 2).tolist()))
+    rivals = {row: share for row, share in probabilities.items() if share >= LEAST_PROBABILITY}
+    return [{row: rivals[row] for row in rivals if row != own} for own in probabilities]
+
+
 def _with_spread(
     outcome: Outcome, spec: Specification, hybrid: FittedModel, noise: np.ndarray
 ) -> Outcome:
@@ -280,19 +291,22 @@ def _hold_rounds(
 def _remarks(refits: Sequence[_Refit], network_criterion: float, n_values: int) -> list[str]:
     """Say which laws are worse than the network, and which of the others are as good as the first.
 
-    A rival is not ruled out just because its form is unusual.
+    A rival is not ruled out just because its form is unusual. Nor is a larger law that fits as
+    well: its further constants may matter beyond the data.
     """
     remarks = []
     leader = refits[0]
     for refit in refits:
         n_more = refit.n_constants - leader.n_constants
-        gap = refit.deviance + refit.penalty - leader.deviance - leader.penalty
-        gap = min(gap + n_more * np.log(n_values), refit.score - leader.score)
+        gap_in_fit = refit.deviance + refit.penalty - leader.deviance - leader.penalty
+        gap = min(gap_in_fit + n_more * np.log(n_values), refit.score - leader.score)
         n_fitted = refit.n_constants + refit.outcome.trained.fit.gamma
         if refit.deviance + 2 * n_fitted > network_criterion + NETWORK_GAP:
             remarks.append(WORSE)
+        elif gap < (CLEAR_GAP_IF_LARGER if n_more > 0 else CLEAR_GAP):
+            remarks.append(TIED)
         else:
-            remarks.append(TIED if gap < (CLEAR_GAP_IF_LARGER if n_more > 0 else CLEAR_GAP) else "")
+            remarks.append(LARGER if n_more > 0 and gap_in_fit < CLEAR_GAP else "")
     if remarks[0] == TIED and remarks.count(TIED) == 1:
         remarks[0] = BEST
     return remarks

@@ -7,6 +7,7 @@ a fit, or plan the next experiment from it, are in `fit_results`.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from hybriduq.hybrid.ode import report
+from hybriduq.hybrid.ode._solve import SimulationError
 from hybriduq.hybrid.ode.data.measurements import sd_columns
 from hybriduq.hybrid.ode.data.reader import checked_tables, read_experiments
 from hybriduq.hybrid.ode.data.stacked import SplitData, as_in_fit, split_data
@@ -28,6 +30,7 @@ from hybriduq.hybrid.ode.fit_results import FitResults
 from hybriduq.hybrid.ode.simulation.inside import where_inside
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel, RunToPredict, predict_experiment
 from hybriduq.hybrid.ode.simulation.response import Response
+from hybriduq.hybrid.ode.simulation.rivals import averaged_bands
 from hybriduq.hybrid.ode.simulation.running import beside_samples, updated
 from hybriduq.threads import single_threaded_torch
 
@@ -331,10 +334,8 @@ class HybridODE(FitResults):
         """
         if noise and level is None:
             raise ValueError("noise=True widens the bands. Ask for them too, as in level=0.95.")
-        split, runs = self._read(
-            data, time, experiment=experiment, initial=initial, events=events, t0=t0, given=given
-        )
-        return split.join(self._tabulate(HybridEquations.observed, runs, level, noise))
+        run = dict(experiment=experiment, initial=initial, events=events, t0=t0, given=given)
+        return self._predict(HybridEquations.observed, data, time, run, level, noise)
 
     def learned(
         self, data: Any, time: str | None = None, *, level: float | None = None, **run: Any
@@ -354,8 +355,7 @@ class HybridODE(FitResults):
             ``experiment``, ``initial``, ``events``, ``t0`` and ``given``, which `predict`
             describes.
         """
-        split, runs = self._read(data, time, **run)
-        return split.join(self._tabulate(HybridEquations.explained, runs, level))
+        return self._predict(HybridEquations.explained, data, time, run, level)
 
     def inside(self, data: Any, time: str | None = None, **run: Any) -> Any:
         """Return which rows of a prediction lie where the network has seen data.
@@ -401,6 +401,30 @@ class HybridODE(FitResults):
         if len(runs) > 1:
             raise TypeError("A response describes one experiment. Give one table, not several.")
         return Response(*runs[0])
+
+    def _predict(
+        self,
+        method: Callable[..., Any],
+        data: Any,
+        time: str | None,
+        run: dict[str, Any],
+        level: float | None,
+        noise: bool = False,
+    ) -> Any:
+        """Tabulate the quantities of ``method``. A rate law's bands allow for its rivals."""
+        split, runs = self._read(data, time, **run)
+        tables = self._tabulate(method, runs, level, noise)
+        if level is None or not self._rivals:
+            return split.join(tables)
+
+        by_model, weights = [tables], [1 - sum(weight for _, weight in self._rivals)]
+        for rival, weight in self._rivals:
+            with suppress(SimulationError):  # a law that has no solution here is not the true one
+                _, runs = rival._read(data, time, **run)
+                by_model.append(rival._tabulate(method, runs, level, noise))
+                weights.append(weight)
+        by_run = zip(*by_model, strict=True)
+        return split.join([averaged_bands(tables, weights, level) for tables in by_run])
 
     def _tabulate(
         self,

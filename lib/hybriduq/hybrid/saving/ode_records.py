@@ -41,7 +41,15 @@ def to_record(model: HybridODE) -> dict[str, Any]:
         "settings": _settings(model),
         "fit": _fit_record(model) if model._experiments else None,
         "results": {name: value for name, value in vars(model).items() if name.endswith("_")},
+        "rivals": [_rival_record(*rival) for rival in model._rivals],
     }
+
+
+def _rival_record(rival: HybridODE, probability: float) -> dict[str, Any]:
+    """Return the record of a model with another rate law, without the functions that it shares."""
+    record = to_record(rival)
+    settings = {name: value for name, value in record["settings"].items() if not callable(value)}
+    return record | {"settings": settings, "probability": probability}
 
 
 def from_record(record: dict[str, Any]) -> HybridODE:
@@ -62,6 +70,11 @@ def from_record(record: dict[str, Any]) -> HybridODE:
     model._given_noise = fit.get("given_noise")
     model._fitted = _build_member(model, fit["members"][0], experiments)
     vars(model).update(record["results"])
+    functions = {name: value for name, value in settings.items() if callable(value)}
+    model._rivals = [
+        (from_record(rival | {"settings": rival["settings"] | functions}), rival["probability"])
+        for rival in record.get("rivals", ())
+    ]
     return model
 
 

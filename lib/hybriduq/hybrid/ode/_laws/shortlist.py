@@ -25,8 +25,9 @@ FURTHEST = 10.0  # a positive constant stays within exp(±FURTHEST) of its usual
 STEP = 1e-6  # in u, for finite differences
 #: Two forms are one law in two spellings if their values differ by less than this share.
 SAME_LAW = 1e-3
-#: A positive constant is idle if an e-fold change moves the fit by less than one SD of the noise.
-LEAST_EFFECT = 1.0
+#: A form with a weaker constant than this only imitates a simpler one. It may still be right beyond
+#: the data, so down to the second value it stays on as a rival, once there is a leader.
+LEAST_EFFECT, LEAST_EFFECT_IN_RIVAL = 1.0, 0.1
 FAILED = 1e50  # stands for a residual that is not finite
 
 
@@ -46,9 +47,9 @@ class Candidate:
         Its misfit, up to a constant.
     complexity
         The charge for its constants and its factors.
-    is_degenerate
-        Whether a constant has run so far towards zero or infinity that it has lost its effect. The
-        form then only imitates a simpler one.
+    weakest_effect
+        How far an e-fold change of its weakest positive constant moves the fit, in SDs of the
+        noise. It vanishes as a constant runs towards zero or infinity.
     """
 
     form: Form
@@ -56,7 +57,7 @@ class Candidate:
     values: np.ndarray
     chi_square: float
     complexity: float
-    is_degenerate: bool
+    weakest_effect: float
 
     @property
     def score(self) -> float:
@@ -80,18 +81,21 @@ def screen(
     for form in family.usual_forms():
         visit(form, {})
     while len(explored) < MOST_EXPLORED:
-        leaders = _distinct(found, BEAM)
+        leaders = _distinct(found, BEAM, LEAST_EFFECT)
         parent = next((each for each in leaders if each.form not in explored), None)
         if parent is None:
             break
         explored.add(parent.form)
         for form in family.neighbours(parent.form):
             visit(form, parent.constants)
-    return _distinct(found, count)
+    return _distinct(found, count, LEAST_EFFECT_IN_RIVAL if starts else LEAST_EFFECT)
 
 
-def _distinct(found: dict[Form, Candidate], count: int) -> list[Candidate]:
-    """Return the best candidates, without those that only repeat or embellish a better one."""
+def _distinct(found: dict[Form, Candidate], count: int, least_effect: float) -> list[Candidate]:
+    """Return the best candidates, without those that only repeat or embellish a better one.
+
+    ``least_effect`` is what the constants of all but the first must have.
+    """
 
     def repeats(candidate: Candidate, better: Candidate) -> bool:
         gap = np.linalg.norm(candidate.values - better.values)
@@ -102,7 +106,8 @@ def _distinct(found: dict[Form, Candidate], count: int) -> list[Candidate]:
     for candidate in sorted(found.values(), key=lambda each: each.score):
         if len(kept) == count or candidate.score >= FAILED:
             break
-        if not (candidate.is_degenerate or any(repeats(candidate, better) for better in kept)):
+        is_degenerate = candidate.weakest_effect < (least_effect if kept else LEAST_EFFECT)
+        if not (is_degenerate or any(repeats(candidate, better) for better in kept)):
             kept.append(candidate)
     return kept
 
@@ -148,7 +153,7 @@ class _FormFit:
         u = self._descend(self._first_guess(hints)) if self.names else np.empty(0)
         [residuals], [k], [c], [product] = self.solve(u[None])
         _, slopes = self._linearised(u)
-        is_idle = (np.linalg.norm(slopes, axis=0) < LEAST_EFFECT) & ~self.is_signed
+        effects = np.linalg.norm(slopes, axis=0)[~self.is_signed]
         constants = {"k": k} | dict(zip(self.names, self.constants(u), strict=True))
         if self.form.addend:
             constants["c"] = c
@@ -158,7 +163,7 @@ class _FormFit:
             values=k * product + c * self.addend,
             chi_square=float(residuals @ residuals),
             complexity=len(constants) * np.log(self.linear.n_values) + self.form.cost,
-            is_degenerate=bool(is_idle.any()),
+            weakest_effect=float(effects.min(initial=np.inf)),
         )
 
     def _first_guess(self, hints: dict[str, float]) -> np.ndarray:
