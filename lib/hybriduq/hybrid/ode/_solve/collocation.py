@@ -61,7 +61,7 @@ MARCHING_ACCURACY = 3  # times that of the tolerance
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Linearised(Solution):
+class _Reusable(Solution):
     """A solution with the linearisation that found it, which may serve for a solve nearby too."""
 
     system: StageSystem
@@ -192,7 +192,7 @@ class _Newton:
     ) -> None:
         self.equations, self.timeline, self.p, self.tolerance = equations, timeline, p, tolerance
         self.solution, self.mesh = start, Mesh(timeline, start.edges)
-        self.system = start.system if isinstance(start, _Linearised) else None
+        self.system = start.system if isinstance(start, _Reusable) else None
         self.n_linearisations = 0
         self.work_left = MOST_WORK * (len(start.nodes) + SPARE_STEPS)
         self.last_change = 0.0
@@ -235,7 +235,7 @@ class _Newton:
                 continue
             errors = _step_errors(self.equations, system, change, self.solution.nodes)
             if errors.max() <= 1 and largest < 1 and largest * rate < SOLVED:
-                return _Linearised(self.solution.edges, self.solution.nodes, system=system)
+                return _Reusable(self.solution.edges, self.solution.nodes, system=system)
 
             # 5. Split the steps whose errors are too large.
             errors[is_unsettled & (np.cumsum(is_unsettled) > FIRST_UNSETTLED)] = 0
