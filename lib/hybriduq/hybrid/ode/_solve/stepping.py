@@ -50,6 +50,9 @@ MOST_SLOW_WINDOWS = 40
 MOST_STEPS = 100_000  # in one leg
 HUGE = 1e50  # growth that counts as blowing up
 
+#: The quartic term of the gap within a pair counts as an error with this weight. More would slow
+#: smooth solutions.
+GAP_ERROR = 0.3
 #: Members that have finished leave the batch once they make up this share of it.
 FINISHED_SHARE = 0.1
 #: A state that starts at zero has at first this share of the size that was guessed for it.
@@ -259,7 +262,8 @@ class Stepper:
         attempt = self._explicit(h, leg_end) if self.is_explicit else self._implicit(h)
         y_end = self.y + attempt.curve[0]
         magnitude = np.maximum(np.abs(self.y), np.abs(y_end)) + SMALL * self.size
-        own_error = ((attempt.error + self._missed_rise(attempt)) / magnitude).max(axis=0)
+        errors = attempt.error + self._missed_rise(attempt) + self._roughness_of_gap(attempt)
+        own_error = (errors / magnitude).max(axis=0)
         own_error[np.isnan(own_error)] = np.inf
         error = np.maximum(own_error, own_error[batch.partner]) / batch.tolerance
         is_accepted = self.is_running & (error < 1)
@@ -335,6 +339,17 @@ class Stepper:
         lowest = self.y + np.tensordot(DIP_SHAPES, attempt.curve, axes=1).min(axis=0)
         rise_at_end = attempt.curve[0] - attempt.curve[2]  # h times the curve's last slope
         return spec.stops_at_zero * np.minimum(-lowest, rise_at_end).clip(min=0)
+
+    def _roughness_of_gap(self, attempt: Attempt) -> np.ndarray | float:
+        """Return the error of the gap within a pair, from the quartic term of its curve.
+
+        A draw may have a kink where the fit has none, as at the edge of the data. Each member feels
+        too little of that for its own estimate, but their difference is magnified afterwards.
+        """
+        if np.ndim(self.batch.equations.weights) < 2:
+            return 0.0
+        quartic = attempt.curve[-1]
+        return GAP_ERROR * np.abs(quartic - quartic[:, self.batch.partner])
 
     def _check_headway(self, error: np.ndarray, h: np.ndarray) -> None:
         """Raise an error if a member cannot go on, or would never arrive."""
