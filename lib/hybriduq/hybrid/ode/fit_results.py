@@ -269,7 +269,7 @@ class FitResults:
         self.correlation_ = pd.DataFrame(posterior.correlation, unknowns.labels, unknowns.labels)
         _, _, initial = unknowns.unpack(fitted.vector)
         self.initial_ = [spec.by_state(row) for row in initial.tolist()]
-        is_unidentified = posterior.undetermined | posterior.imitated
+        is_unidentified = posterior.undetermined | posterior.confounded
         self.unidentified_ = list(compress(unknowns.labels, is_unidentified))
         self.identifiability_ = report.identifiability(fitted, self.noise_)
         self.run_values_ = report.run_values(fitted)

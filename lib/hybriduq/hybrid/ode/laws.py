@@ -147,7 +147,7 @@ class _Contest:
             weights = others[len(others) - n_weights :]
             vector = np.concatenate([mechanistic, [*constants.values()], weights])
             near = replace(self.reference.point, vector=vector)
-            if not (start := misfit.trial(vector, near)):
+            if not (start := misfit.try_evaluate(vector, near)):
                 continue
             with suppress(SimulationError):
                 trained = _laws.refit(misfit, start, self.noise, self.alpha)
@@ -239,7 +239,7 @@ def _with_spread(
 ) -> Outcome:
     """Add the variation between runs to a law's fit. What the hybrid left open is held."""
     assert hybrid.run_to_run is not None
-    entries = mixed_effects.left_open(hybrid.unknowns, hybrid.vector, hybrid.uncertainty)
+    entries = mixed_effects.poorly_determined(hybrid.unknowns, hybrid.vector, hybrid.uncertainty)
     open_names = {hybrid.unknowns.names[entry] for entry in entries}
     names = outcome.trained.misfit.unknowns.names
     held = [entry for entry, name in enumerate(names) if name in open_names]

@@ -30,7 +30,7 @@ def parameter_table(fitted: FittedModel, noise: Mapping[str, float]) -> pd.DataF
     tolerable = [SAMPLE_ERRORS * noise.get(name, 0.0) for name in fitted.unknowns.names]
     remarks = {
         "not identifiable": posterior.undetermined,
-        "confounded with the network": posterior.imitated,
+        "confounded with the network": posterior.confounded,
         "at a bound": (values == fitted.unknowns.limits).any(axis=0),
         "poorly determined": posterior.standard_errors > np.maximum(np.abs(values) / 2, tolerable),
     }
@@ -81,12 +81,12 @@ def identifiability(fitted: FittedModel, noise: Mapping[str, float]) -> str:
     remarks = parameter_table(fitted, noise)["remark"]
     if remarks.empty:
         return "No mechanistic quantity was estimated."
-    n_loose = fitted.uncertainty.loose.shape[1]
+    n_null = fitted.uncertainty.null_directions.shape[1]
     wording = {
         "not identifiable": (
-            f"The data determine only {_counted(len(remarks) - n_loose, 'combination')} of the "
+            f"The data determine only {_counted(len(remarks) - n_null, 'combination')} of the "
             f"{len(remarks)} estimated quantities: {{}} cannot be identified, and other values fit "
-            f"as well. Fix {n_loose} of them, or measure more."
+            f"as well. Fix {n_null} of them, or measure more."
         ),
         "confounded with the network": (
             "{} cannot be identified apart from the network, which can imitate the effect: the "

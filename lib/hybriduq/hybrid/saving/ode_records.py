@@ -177,9 +177,9 @@ def _member_record(fitted: FittedModel) -> dict[str, Any]:
         "parameter_sizes": unknowns.scales,
         "learned_part": None if unknowns.network is None else _learned_record(unknowns.network),
         "covariance_root": posterior.root,
-        "undetermined_directions": posterior.loose,
+        "undetermined_directions": posterior.null_directions,
         "is_undetermined": posterior.undetermined,
-        "is_confounded": posterior.imitated,
+        "is_confounded": posterior.confounded,
         "noise_sd": posterior.noise,
         "noise_parts": [(part.absolute, part.relative) for part in posterior.noise_parts],
         "noise_autocorrelation": posterior.autocorrelation,
@@ -209,9 +209,9 @@ def _build_member(
     parts = member.get("noise_parts") or [(sd, 0.0) for sd in member["noise_sd"].tolist()]
     posterior = LaplacePosterior(
         root=member["covariance_root"],
-        loose=member["undetermined_directions"],
+        null_directions=member["undetermined_directions"],
         undetermined=member["is_undetermined"],
-        imitated=member["is_confounded"],
+        confounded=member["is_confounded"],
         noise=member["noise_sd"],
         noise_parts=[ColumnNoise(*part) for part in parts],
         autocorrelation=member["noise_autocorrelation"],

@@ -17,7 +17,7 @@ from hybriduq.hybrid.ode._ensemble.white_box import WhiteBox
 from hybriduq.hybrid.ode._ensemble.white_box_prior import WhiteBoxPrior
 from hybriduq.hybrid.ode._solve import SimulationError
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.estimation.training_run import Run
+from hybriduq.hybrid.ode.estimation.training_run import TrainingRun
 from hybriduq.threads import single_threaded_torch
 
 #: The most steps that refit the white box without a fold. It starts from its fit to all the data.
@@ -94,7 +94,7 @@ def train_members(
 class _Learner:
     """A member in training. It starts silent, from the white box refitted without its fold."""
 
-    run: Run
+    run: TrainingRun
     path: RegularisationPath
 
     @single_threaded_torch()
@@ -166,6 +166,6 @@ class _Learner:
         self._begin(free, free.evaluate(self.run.accepted.vector), self.path.objective.alpha)
 
     def _begin(self, misfit: Misfit, start: Evaluation, alpha: float | None = None) -> None:
-        self.run = Run(misfit, start)
+        self.run = TrainingRun(misfit, start)
         problem = self.prior.applied(self.run.problem(self.noise), ~self.fold.is_held_out)
         self.path = RegularisationPath(problem, alpha)

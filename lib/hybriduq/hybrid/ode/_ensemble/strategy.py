@@ -23,7 +23,7 @@ from hybriduq.hybrid.ode._ensemble.white_box_prior import WhiteBoxPrior
 from hybriduq.hybrid.ode._ensemble.widening import widen
 from hybriduq.hybrid.ode.estimation.misfit import Misfit
 from hybriduq.hybrid.ode.estimation.reformulation import in_coordinates
-from hybriduq.hybrid.ode.estimation.training_run import Run, Trained
+from hybriduq.hybrid.ode.estimation.training_run import Trained, TrainingRun
 from hybriduq.hybrid.ode.estimation.validation import validation_table
 from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior, laplace_posterior
 from hybriduq.hybrid.ode.learned.committee import Committee, count_members
@@ -116,9 +116,9 @@ def _fit_jointly(
     Each member's terms suit its own trajectory, so their mean may fit worse than any of them.
     """
     try:
-        run = Run(misfit, misfit.evaluate(mean))
+        run = TrainingRun(misfit, misfit.evaluate(mean))
     except _solve.SimulationError:  # each member has a solution, but their mean need not
-        run = Run(misfit, misfit.evaluate(misfit.unknowns.silent(prior.centre)))
+        run = TrainingRun(misfit, misfit.evaluate(misfit.unknowns.silent(prior.centre)))
     problem = prior.applied(run.problem(noise), np.ones(len(misfit.measurements.values), bool))
     least_noise = NOISE_SHARE * np.median([member.noise for member in members], axis=0)
     problem = replace(problem, noise_floor=np.maximum(problem.noise_floor, least_noise))

@@ -10,7 +10,7 @@ from hybriduq.hybrid.ode._ensemble.regularisation_path import RegularisationPath
 from hybriduq.hybrid.ode._solve import SimulationError
 from hybriduq.hybrid.ode.data.measurements import TINY
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.estimation.training_run import Run
+from hybriduq.hybrid.ode.estimation.training_run import TrainingRun
 
 ITERATIONS = 20
 #: An output is missed if the residuals are this share of its spread, and are not random.
@@ -97,6 +97,6 @@ def fit_white_box(misfit: Misfit, start: np.ndarray, noise: np.ndarray) -> White
 @np.errstate(all="ignore")  # trial steps may overflow, and are then rejected
 def _settle(misfit: Misfit, start: np.ndarray, noise: np.ndarray) -> WhiteBox:
     """Fit to within a fraction of a standard error, since the network will move the optimum."""
-    run = Run(misfit, misfit.evaluate(start))
+    run = TrainingRun(misfit, misfit.evaluate(start))
     RegularisationPath(run.problem(noise)).settle(ITERATIONS)
     return WhiteBox(misfit, run.accepted, run.jacobian)

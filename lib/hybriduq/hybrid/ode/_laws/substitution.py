@@ -19,7 +19,7 @@ from hybriduq.hybrid.ode.data.measurements import TINY
 from hybriduq.hybrid.ode.definition.arguments import CORRECTIONS, Specification, checked_names
 from hybriduq.hybrid.ode.definition.formula import Law
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
-from hybriduq.hybrid.ode.estimation.training_run import Run, Trained
+from hybriduq.hybrid.ode.estimation.training_run import Trained, TrainingRun
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
 from hybriduq.hybrid.ode.learned.committee import Committee
 from hybriduq.hybrid.ode.learned.scaling import LEAST_COEFFICIENT
@@ -205,7 +205,7 @@ def refit(misfit: Misfit, start: Evaluation, noise: np.ndarray, alpha: float) ->
     """Fit a model with a law. ``alpha`` is the penalty on what remains of the network."""
     if not misfit.unknowns.network:
         return descend_from(misfit, start, noise, MOST_ITERATIONS)
-    run = Run(misfit, start, MOST_FAILURES)
+    run = TrainingRun(misfit, start, MOST_FAILURES)
     training = RegularisationPath(run.problem(noise), alpha)
     rows = training.settle(MOST_BESIDE_NETWORK)
     has_settled = len(rows) < MOST_BESIDE_NETWORK

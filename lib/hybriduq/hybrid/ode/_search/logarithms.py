@@ -12,7 +12,7 @@ import pandas as pd
 
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
 from hybriduq.hybrid.ode.estimation.reformulation import in_coordinates
-from hybriduq.hybrid.ode.estimation.training_run import Run, Trained
+from hybriduq.hybrid.ode.estimation.training_run import Trained, TrainingRun
 from hybriduq.hybrid.problem import Fit, Problem
 from hybriduq.hybrid.training import levenberg_marquardt
 
@@ -25,13 +25,13 @@ MOST_FAILURES = 20
 def descend_from(
     misfit: Misfit, start: Evaluation, noise: np.ndarray | None, max_iter: int
 ) -> Trained:
-    """Fit a model without a network. ``noise`` is that of `Run.problem`."""
+    """Fit a model without a network. ``noise`` is that of `TrainingRun.problem`."""
     # Another start may be far larger than the guess, whose size would then be lost in round-off.
     _, p, _ = misfit.unknowns.unpack(start.vector)
     scales = {name: max(size, abs(p[name])) for name, size in misfit.unknowns.scales.items()}
     misfit = misfit.changed(scales=scales)
 
-    run = Run(misfit, start, MOST_FAILURES)
+    run = TrainingRun(misfit, start, MOST_FAILURES)
     coordinates = choose_coordinates(misfit, start)
     return run.outcome(minimise(run.problem(noise), coordinates, max_iter))
 

@@ -49,7 +49,7 @@ def best_fit(
     max_iter: int | None,
     is_refit: bool = False,
 ) -> Trained:
-    """Return the best fit that is found. ``noise`` is that of `Run.problem`.
+    """Return the best fit that is found. ``noise`` is that of `TrainingRun.problem`.
 
     ``max_iter`` limits each descent. If it cuts off the first one, there are no others.
     ``is_refit`` says that the guess came from a search, which has looked into any pattern already.
@@ -156,7 +156,7 @@ class _Starts:
         is_replaced = np.vstack([np.diag(is_suspect)[is_suspect], is_suspect])
         candidates = [np.where(is_replaced, other, values) for other in (self.guess, natural)]
         trials = self._solved(np.vstack(candidates))
-        if best and (unchanged := self.pulled.trial(values)):
+        if best and (unchanged := self.pulled.try_evaluate(values)):
             least = LEAST_CHANGE * self._cost(unchanged)
             trials = [t for t in trials if abs(self._cost(t) - self._cost(unchanged)) > least]
         untried = [trial for trial in trials if trial.vector.tobytes() not in self.repairs]
@@ -188,7 +188,7 @@ class _Starts:
         trials = []
         for vector in np.unique(candidates.clip(*unknowns.limits), axis=0):
             of_priors, _ = unknowns.prior_residuals(vector)
-            trial = self.pulled.trial(vector) if np.isfinite(of_priors).all() else None
+            trial = self.pulled.try_evaluate(vector) if np.isfinite(of_priors).all() else None
             if trial and np.isfinite(self._cost(trial)):
                 trials.append(trial)
         return trials

@@ -104,5 +104,5 @@ def with_unknown_functions(fitted: FittedModel, features: np.ndarray) -> FittedM
     # With T'T = I + B'B, the root of the posterior covariance is T⁻¹.
     _, triangle = np.linalg.qr(np.vstack([slopes, np.eye(len(prior_sd))]))
     root = prior_sd[:, None] * linalg.solve_triangular(triangle, np.eye(len(prior_sd)))
-    posterior = replace(posterior, root=root, loose=root[:, :0])
+    posterior = replace(posterior, root=root, null_directions=root[:, :0])
     return replace(fitted, unknowns=unknowns, vector=point.vector, posterior=posterior)

@@ -86,7 +86,7 @@ class Trainer:
     Attributes
     ----------
     train
-        Takes the misfit, the start, the ``noise`` of `Run.problem`, and the options.
+        Takes the misfit, the start, the ``noise`` of `TrainingRun.problem`, and the options.
     is_plain
         Whether it only lowers the sum of squares: without priors, ``varies`` or any checks.
     """
@@ -133,7 +133,7 @@ def fit_experiments(
 
 
 def _noise_to_weigh_by(misfit: Misfit, sigma: Any) -> np.ndarray | None:
-    """Return the ``noise`` of `Run.problem` with which the fit begins."""
+    """Return the ``noise`` of `TrainingRun.problem` with which the fit begins."""
     spec, measured = misfit.unknowns.spec, misfit.measurements
     # A penalty, or a spread between runs, is weighed against the noise of each column.
     needs_noise = spec.has_network or spec.varies

@@ -126,7 +126,7 @@ class Misfit:
         worthwhile = np.clip(ACCURACY * relative.min(), _solve.TOLERANCE, tolerance)
         return Evaluation(vector, solution, residuals, worthwhile)
 
-    def trial(self, vector: np.ndarray, near: Evaluation | None = None) -> Evaluation | None:
+    def try_evaluate(self, vector: np.ndarray, near: Evaluation | None = None) -> Evaluation | None:
         """Like `evaluate`, but return None if the solution is hard to find or does not exist."""
 
         def attempt(vector: np.ndarray, most_steps: int, afresh: bool = False) -> Evaluation | None:

@@ -42,7 +42,9 @@ def fit_varying(spec: Specification, experiments: list[Experiment], options: Fit
     pooled = outcome = fit_without_gross_values(shifted, carrying(experiments, spec, eta), options)
     experiments = pooled.trained.misfit.experiments  # without those values
     given_noise = pooled.trained.misfit.measurements.given_noise(options.sigma)
-    held = left_open(pooled.trained.misfit.unknowns, pooled.trained.end.vector, pooled.posterior)
+    held = poorly_determined(
+        pooled.trained.misfit.unknowns, pooled.trained.end.vector, pooled.posterior
+    )
 
     # The first fit takes the variation for relative noise. A second turn weighs the rows rightly,
     # but would cost a hybrid a third training.
@@ -65,7 +67,9 @@ def fit_varying(spec: Specification, experiments: list[Experiment], options: Fit
     )
 
 
-def left_open(unknowns: Unknowns, vector: np.ndarray, posterior: LaplacePosterior) -> list[int]:
+def poorly_determined(
+    unknowns: Unknowns, vector: np.ndarray, posterior: LaplacePosterior
+) -> list[int]:
     """Return the entries of the common parameters whose standard error exceeds their value.
 
     The steps in η hold them. If only k / K is determined, shrinking both would do the work of any
@@ -225,7 +229,7 @@ def _stepped(model: _MixedModel, share: float) -> tuple[Misfit, Evaluation | Non
     experiments = carrying(model.misfit.experiments, unknowns.spec, eta)
     timeline = _solve.lay_out(unknowns.spec, experiments)
     misfit = replace(model.misfit, experiments=experiments, timeline=timeline)
-    return misfit, misfit.trial(x, near=model.point), eta
+    return misfit, misfit.try_evaluate(x, near=model.point), eta
 
 
 def with_spread(

@@ -64,7 +64,7 @@ def _counts_redundancy(misfit: Misfit) -> bool:
 
 def train_further(earlier: Trained, noise: np.ndarray | None, max_iter: int) -> Trained:
     """Go on from where a fit stopped, with the noise and the prior that it had reached."""
-    run = Run(earlier.misfit, earlier.end)
+    run = TrainingRun(earlier.misfit, earlier.end)
     warm = replace(earlier.fit, noise=run.with_priors(earlier.fit.noise, 1.0))
     fit = levenberg_marquardt(run.problem(noise), max_iter=max_iter, warm=warm)
     history = pd.concat([earlier.fit.history, fit.history], ignore_index=True)
@@ -74,12 +74,12 @@ def train_further(earlier: Trained, noise: np.ndarray | None, max_iter: int) -> 
 def train_by_adam(
     misfit: Misfit, start: np.ndarray, noise: np.ndarray | None, epochs: int, learning_rate: float
 ) -> Trained:
-    """Train by Adam, without regularisation. ``noise`` is that of `Run.problem`."""
-    run = Run(misfit, misfit.evaluate(start))
+    """Train by Adam, without regularisation. ``noise`` is that of `TrainingRun.problem`."""
+    run = TrainingRun(misfit, misfit.evaluate(start))
     return run.outcome(adam(run.problem(noise), epochs=epochs, learning_rate=learning_rate))
 
 
-class Run:
+class TrainingRun:
     """Answers a trainer's calls. After ``most_failures`` trials without a solution, all fail."""
 
     def __init__(self, misfit: Misfit, start: Evaluation, most_failures: float = np.inf) -> None:
@@ -140,7 +140,11 @@ class Run:
         for vector in vectors:
             of_priors, _ = self.misfit.unknowns.prior_residuals(vector)
             is_possible = np.isfinite(of_priors).all() and self.failures_left > 0
-            trial = self.misfit.trial(vector.copy(), self.nearest(vector)) if is_possible else None
+            trial = (
+                self.misfit.try_evaluate(vector.copy(), self.nearest(vector))
+                if is_possible
+                else None
+            )
             self.trials[vector.tobytes()] = trial
             if is_possible and not trial:
                 self.failures_left -= 1

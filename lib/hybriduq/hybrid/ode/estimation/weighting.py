@@ -28,7 +28,7 @@ REWEIGHTINGS = 2
 
 
 def needed_weights(unweighted: Trained) -> np.ndarray | None:
-    """Return the ``noise`` of `Run.problem` for a weighted fit, or None if there is no need.
+    """Return the ``noise`` of `TrainingRun.problem` for a weighted fit, if one is needed.
 
     A column with too few values keeps the pooled noise. With its own, the fit could pass through
     those values, and take them for exact.

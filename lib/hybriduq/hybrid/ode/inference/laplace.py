@@ -58,11 +58,11 @@ class LaplacePosterior:
     ----------
     root
         ``root @ root.T`` is the covariance, with the undetermined directions held fixed.
-    loose
+    null_directions
         Shape ``(K, n_directions)``. Those directions, long enough to double a parameter.
     undetermined
         Shape ``(m,)``. Which entries lie along them.
-    imitated
+    confounded
         Shape ``(m,)``. Which entries owe most of their precision to the prior on the weights,
         because the network can do their work.
     noise
@@ -78,9 +78,9 @@ class LaplacePosterior:
     """
 
     root: np.ndarray
-    loose: np.ndarray
+    null_directions: np.ndarray
     undetermined: np.ndarray
-    imitated: np.ndarray
+    confounded: np.ndarray
     noise: np.ndarray
     noise_parts: list[ColumnNoise]
     autocorrelation: np.ndarray
@@ -97,8 +97,8 @@ class LaplacePosterior:
     def correlation(self) -> np.ndarray:
         """Shape ``(m, m)``. Undetermined entries are perfectly correlated along their direction."""
         m = len(self.undetermined)
-        loose = OVERWHELMING * self.loose[:m] * self.undetermined[:, None]
-        rows = np.hstack([self.root[:m], loose])
+        null_directions = OVERWHELMING * self.null_directions[:m] * self.undetermined[:, None]
+        rows = np.hstack([self.root[:m], null_directions])
         rows /= np.linalg.norm(rows, axis=1, keepdims=True)
         correlation = (rows @ rows.T).clip(-1, 1)
         np.fill_diagonal(correlation, 1)
@@ -107,7 +107,7 @@ class LaplacePosterior:
     @property
     def whole_root(self) -> np.ndarray:
         """The root with the undetermined directions, as if each parameter's size were its SD."""
-        return np.hstack([self.root, self.loose])
+        return np.hstack([self.root, self.null_directions])
 
     def sd(self, slopes: np.ndarray) -> np.ndarray:
         """Return the SD of quantities whose derivatives by the vector are ``slopes (..., K)``."""
@@ -122,14 +122,14 @@ class LaplacePosterior:
         that. Its ``values`` over time have the shape ``(n_rows,)``, and its ``slopes`` by the
         fitted ``vector`` ``(n_rows, K)``.
         """
-        if not self.loose.size:
+        if not self.null_directions.size:
             return np.zeros(len(values), bool)
         entries = np.flatnonzero(self.undetermined)
-        effects, steps = np.abs(slopes[:, entries]), np.abs(self.loose[entries])
+        effects, steps = np.abs(slopes[:, entries]), np.abs(self.null_directions[entries])
         sizes = np.maximum(np.abs(vector[entries]), steps.max(axis=1))
         is_felt = effects @ sizes > FELT * np.abs(values).max()
         one_by_one = np.linalg.norm(effects @ steps, axis=1)
-        together = np.linalg.norm(slopes @ self.loose, axis=1)
+        together = np.linalg.norm(slopes @ self.null_directions, axis=1)
         return is_felt & (together > CANCELLED * one_by_one.max())
 
     def draws(self, members: np.ndarray, seed: int) -> np.ndarray:
@@ -154,10 +154,10 @@ def laplace_posterior(trained: Trained, is_noise_given: np.ndarray) -> LaplacePo
     _, prior_slopes = trained.misfit.unknowns.prior_residuals(fit.parameters)
     whitened = np.vstack([trained.jacobian / trained.residual_sd[:, None], prior_slopes])
     m = len(trained.misfit.unknowns.names)
-    root, loose, undetermined = _mechanistic_part(trained, whitened[:, :m])
-    imitated = np.zeros(m, bool)
+    root, null_directions, undetermined = _mechanistic_part(trained, whitened[:, :m])
+    confounded = np.zeros(m, bool)
     if trained.misfit.unknowns.network:
-        root, imitated = _add_weights(trained, whitened, root)
+        root, confounded = _add_weights(trained, whitened, root)
 
     influence = whitened[:n] @ root
     noise = fit.noise
@@ -181,9 +181,9 @@ def laplace_posterior(trained: Trained, is_noise_given: np.ndarray) -> LaplacePo
     n_estimates = len(np.unique(noise[~is_noise_given]))
     return LaplacePosterior(
         root=root,
-        loose=np.pad(loose, [(0, len(root) - m), (0, 0)]),
+        null_directions=np.pad(null_directions, [(0, len(root) - m), (0, 0)]),
         undetermined=undetermined,
-        imitated=imitated & ~undetermined,
+        confounded=confounded & ~undetermined,
         noise=noise,
         noise_parts=parts,
         autocorrelation=autocorrelation,
@@ -214,7 +214,7 @@ def varying_noise(trained: Trained, is_noise_given: np.ndarray) -> dict[int, Col
 def _mechanistic_part(
     trained: Trained, whitened: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return ``root``, ``loose`` and ``undetermined`` of the mechanistic entries alone."""
+    """Return ``root``, ``null_directions`` and ``undetermined``, without the weights."""
     unknowns = trained.misfit.unknowns
     size = np.abs(trained.fit.parameters[: len(unknowns.names)])
     reach = np.maximum(size, unknowns.usual_sizes(trained.end.solution.size))
@@ -228,7 +228,7 @@ def _mechanistic_part(
     axes = principal_axes(whitened * has_effect * unit)
     determined, directions = axes.split(LEAST_SINGULAR_VALUE)
 
-    # In relative terms the loose directions are made orthonormal and scaled together, so that the
+    # In relative terms the null directions are made orthonormal and scaled together, so that the
     # result does not depend on which of their many bases the decomposition happened to return.
     relative, _ = np.linalg.qr((unit / size)[:, None] * directions)
     shares = np.linalg.norm(relative, axis=1)

@@ -52,7 +52,7 @@ def _prefers_logarithm(fitted: FittedModel) -> np.ndarray:
         total = 0.0
         for shift in move, -move:
             vector = np.where(is_logarithmic, values * np.exp(shift / values), values + shift)
-            trial = misfit.trial(vector, near=optimum)
+            trial = misfit.try_evaluate(vector, near=optimum)
             total += np.sum((trial.residuals / noise) ** 2) if trial else np.inf
             total += np.sum(unknowns.prior_residuals(vector)[0] ** 2)
         return np.nan_to_num(total, nan=np.inf)

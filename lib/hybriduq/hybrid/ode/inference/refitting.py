@@ -10,7 +10,7 @@ from hybriduq.hybrid.ode._solve import SimulationError
 from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY
 from hybriduq.hybrid.ode.estimation.misfit import Evaluation
 from hybriduq.hybrid.ode.estimation.reformulation import with_linear_prior
-from hybriduq.hybrid.ode.estimation.training_run import Run
+from hybriduq.hybrid.ode.estimation.training_run import TrainingRun
 from hybriduq.hybrid.ode.inference.laplace import LEAST_SINGULAR_VALUE
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.hybrid.problem import Problem
@@ -64,7 +64,7 @@ class Refitter:
         self.fitted_point = self._misfit.evaluate(
             fitted.vector, near=replace(rough, tolerance=min(rough.tolerance, TOLERANCE))
         )
-        residuals, jacobian = Run(self._misfit, self.fitted_point).linearize(fitted.vector)
+        residuals, jacobian = TrainingRun(self._misfit, self.fitted_point).linearize(fitted.vector)
         self._offset = residuals if fitted.unknowns.network else np.zeros_like(residuals)
         self._penalty = np.sqrt(2 * alpha) * np.eye(len(fitted.vector))[len(fitted.estimates) :]
         self._jacobian = np.vstack([jacobian, self._penalty])
@@ -80,7 +80,7 @@ class Refitter:
         vector = near.vector.copy()
         vector[entry] = value
         of_priors, _ = self._misfit.unknowns.prior_residuals(vector)
-        start = self._misfit.trial(vector, near) if np.isfinite(of_priors).all() else None
+        start = self._misfit.try_evaluate(vector, near) if np.isfinite(of_priors).all() else None
         return self.minimised(start, held=[entry]) if start else None
 
     def minimised(self, start: Evaluation, held: list[int]) -> Refit | None:
@@ -88,13 +88,13 @@ class Refitter:
         coordinates = _search.choose_coordinates(self._misfit, start)
         coordinates.limits[:, held] = start.vector[held]
         try:
-            run = Run(self._misfit, start)
+            run = TrainingRun(self._misfit, start)
             fit = _search.minimise(self._problem(run), coordinates, MOST_ITERATIONS)
         except SimulationError:
             return None
         return Refit(run.accepted, float(fit.residuals @ fit.residuals))
 
-    def _problem(self, run: Run) -> Problem:
+    def _problem(self, run: TrainingRun) -> Problem:
         """Return the least-squares problem, in which the penalty is one more residual a weight."""
 
         def linearize(vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -120,7 +120,7 @@ def _with_own_start(fitted: FittedModel, experiment: Experiment) -> tuple[Fitted
     posterior = replace(
         posterior,
         root=np.hstack([for_this_run(posterior.root), of_own_start]),
-        loose=for_this_run(posterior.loose),
+        null_directions=for_this_run(posterior.null_directions),
         undetermined=for_this_run(posterior.undetermined) > 0,
     )
     known = {name: value for name, value in experiment.initial.items() if name not in free}

@@ -33,7 +33,7 @@ from hybriduq.hybrid.descent import descend
 from hybriduq.hybrid.objective import Objective, Point
 from hybriduq.hybrid.ode.estimation.misfit import Misfit
 from hybriduq.hybrid.ode.estimation.reformulation import in_coordinates
-from hybriduq.hybrid.ode.estimation.training_run import Run
+from hybriduq.hybrid.ode.estimation.training_run import TrainingRun
 from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.hybrid.problem import Problem
@@ -63,7 +63,7 @@ def given_samples(
     posterior, slopes = fitted.uncertainty, update.run.jacobian
     # Samples like those of the fit leave open what the fit has left open.
     if posterior.is_unbounded(slopes, misfit.measurements.values, fitted.vector).any():
-        posterior = replace(posterior, loose=posterior.loose[:, :0])
+        posterior = replace(posterior, null_directions=posterior.null_directions[:, :0])
     vector, root, is_doubtful = update.result()
     if is_doubtful.any():
         with_all = vector
@@ -86,7 +86,7 @@ class _Update:
         is_used: np.ndarray,
     ) -> None:
         self.fitted, self.misfit, self.noise, self.is_used = fitted, misfit, noise, is_used
-        self.run = Run(misfit, misfit.evaluate(fitted.vector))
+        self.run = TrainingRun(misfit, misfit.evaluate(fitted.vector))
         residuals, jacobian = self.run.linearize(fitted.vector)
         sd, worth = self.sample_noise()
         whitened = self.run.jacobian * (np.sqrt(worth) / sd)[:, None]
