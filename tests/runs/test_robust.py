@@ -155,6 +155,63 @@ def test_two_limits_with_opposite_worst_cases_hold_at_a_high_probability():
     assert 0.85e-4 <= np.max(x.cdf(-1) + x.sf(1)) <= 1.01e-4
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_better_of_two_peaks_is_found_far_from_the_centre(seed):
+    def reactor(T, k):
+        peaks = 0.5 * np.exp(-(((T - 345) / 15) ** 2)) + 0.9 * np.exp(-(((T - 390) / 8) ** 2))
+        return {"yield": k * peaks}
+
+    inputs, ranges = {"k": stats.norm(1, 0.05)}, {"T": (300, 400)}
+    best = hq.robust_optimum(reactor, inputs, ranges, maximize="yield", rng=seed)
+    assert best.point["T"] == pytest.approx(390, abs=0.1)
+
+
+def test_the_cheaper_of_two_operating_windows_is_found():
+    best = hq.robust_optimum(
+        lambda e, T: {"reserve": np.maximum(0.6 - abs(T - 1), 2 - abs(T - 6)) + e},
+        {"e": stats.norm(0, 0.1)},
+        {"T": (0, 10)},
+        specification={"reserve": (0, None)},
+        minimize="T",
+    )
+    assert best.point["T"] == pytest.approx(0.4 + 0.1 * stats.norm.ppf(0.95), abs=0.005)
+
+
+def test_a_narrow_curved_valley_is_followed_to_its_end():
+    best = hq.robust_optimum(
+        lambda steep, a, b: {"cost": (1 - a) ** 2 + steep * (b - a**2) ** 2},
+        {"steep": 100},
+        {"a": (-2, 2), "b": (-1, 3)},
+        minimize="cost",
+    )
+    assert best.point == pytest.approx({"a": 1, "b": 1}, abs=0.03)
+
+
+def test_a_limit_may_have_a_kink_at_the_optimum():
+    best = hq.robust_optimum(
+        lambda load, a, b: {"cost": a + b, "reserve": np.minimum(a, b) - load},
+        {"load": stats.norm(3, 1)},
+        {"a": (0, 20), "b": (0, 8)},
+        specification={"reserve": (0, None)},
+        minimize="cost",
+    )
+    assert best.objective == pytest.approx(2 * stats.norm(3, 1).ppf(0.95), rel=0.005)
+
+
+def test_the_worst_of_many_p_boxes_takes_few_samples():
+    shares = 1 / np.arange(1, 21)
+    best = hq.robust_optimum(
+        lambda size, **loads: {"reserve": size - shares @ list(loads.values())},
+        {f"load{i}": LOAD for i in range(20)},
+        {"size": (0, 100)},
+        specification={"reserve": (0, None)},
+        minimize="size",
+    )
+    worst = stats.norm(10 * shares.sum(), 2 * np.linalg.norm(shares))
+    assert 0.045 < worst.sf(best.point["size"]) < 0.0505
+    assert best.n_runs < 500_000
+
+
 def test_a_limit_that_does_not_bind_leaves_the_best_point():
     best = hq.robust_optimum(plant, {"load": LOAD}, **PROBLEM | {"decisions": {"size": (40, 50)}})
     assert (best.point, best.probability) == ({"size": 40}, 1)

@@ -13,6 +13,9 @@ Unit = tuple[float, ...]
 
 #: The most numbers to choose. Each gradient takes a sample for each, and more need more gradients.
 MOST_NUMBERS = 100
+#: A search measures a decision in a unit of this many times its greatest value, or else of its
+#: range. So one that comes out small in a generous range is resolved, down to the second share.
+UNIT_PER_VALUE, SMALLEST_UNIT = 4, 1e-5
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,12 @@ class Decisions:
     def values(self, u: Unit | Array) -> Array:
         """Return the physical values (..., size) at ``u``."""
         return self.low + np.array(u) * self.width
+
+    def units(self, u: Unit) -> Array:
+        """Return the unit (size,) in which to measure each number, as a share of its range."""
+        shares = np.abs(self.values(u)) / self.width
+        greatest = np.array([shares[self.owner == i].max() for i in self.owner])
+        return np.where(greatest > 0, np.clip(UNIT_PER_VALUE * greatest, SMALLEST_UNIT, 1), 1)
 
     def point(self, u: Unit) -> dict[str, Any]:
         """Return the same values by name: a number, or an array for `Steps`."""

@@ -18,6 +18,7 @@ from hybriduq.uncertainty._operating.back_off import ProfileSearch
 from hybriduq.uncertainty._operating.chance import ChanceConstraint, Check
 from hybriduq.uncertainty._operating.local_search import LocalSearch
 from hybriduq.uncertainty._operating.plant import Plant
+from hybriduq.uncertainty._operating.worst_case import worst_case
 from hybriduq.uncertainty.decisions import Decisions, SteppedModel, Steps, Unit
 from hybriduq.uncertainty.inputs import Ensemble
 from hybriduq.uncertainty.runs.calls import check_signature
@@ -92,8 +93,8 @@ def robust_optimum(
 ) -> Optimum:
     """Optimise a mean, subject to min over θ of P(specification is met | θ) ≥ ``probability``.
 
-    The searches over the decisions and over θ are local, and together evaluate some hundred
-    samples. Give a slow model a surrogate.
+    The searches scan the decisions' ranges and the box, and refine the best points. Together they
+    evaluate some hundred samples, so give a slow model a surrogate.
 
     Parameters
     ----------
@@ -182,17 +183,9 @@ def _optimize(
     allowed = constraint.allowed
     u, theta = (0.5,) * plant.decisions.size, (0.5,) * plant.space.k
     constraint.focus(u, [theta])
-    cases = [constraint.worst_case(u, [theta], scan=False)]
-    search: LocalSearch | ProfileSearch
-    if plant.decisions.profiles:
-        search = ProfileSearch(constraint, cases, sign, rng)
-    else:
-        search = LocalSearch(
-            cost=lambda u: sign * plant.objective(u),
-            slack=lambda u: np.concatenate([constraint.slack(u, case) for case in cases]),
-            decisions=plant.decisions,
-            rng=rng,
-        )
+    cases = [worst_case(constraint, u, [theta], scan=False)]
+    kind = ProfileSearch if plant.decisions.profiles else LocalSearch
+    search = kind(constraint, cases, sign, rng)
 
     confirmed, is_near = None, False
     n_checks = n_infeasible = 0
@@ -204,7 +197,7 @@ def _optimize(
         # 2. The worst case for those decisions.
         if not is_near:
             constraint.focus(u, cases)
-        theta = constraint.worst_case(u, cases, scan=not is_near)
+        theta = worst_case(constraint, u, cases, scan=not is_near)
         if theta not in cases:
             cases.append(theta)
         in_sample = max(constraint.at(u, case).failing for case in cases)

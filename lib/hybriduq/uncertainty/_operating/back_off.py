@@ -1,8 +1,7 @@
 """The search for a profile: a gradient method on a few runs, with a back-off from each limit.
 
-A profile has too many numbers for a search without derivatives, and a gradient of the whole sample
-would take that sample again for each step. So the search sees only a few dozen runs. On those, each
-element of each limit must keep
+A gradient of the whole sample would take that sample again for each step of the profile. So the
+search sees only a few dozen runs. On those, each element of each limit must keep
 
     mean(margin) - k · SD(margin) + shift ≥ 0.
 
@@ -11,39 +10,29 @@ two solves, the whole sample sets k and the shift so that the left side is the t
 margin. So at the end the constraint is exact, whatever the margin's distribution is.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize
 from scipy.stats import qmc
 
 from hybriduq.uncertainty._operating.chance import ChanceConstraint
 from hybriduq.uncertainty.decisions import Unit
+from hybriduq.uncertainty.slsqp import Slsqp, merit, scales_of
 from hybriduq.uncertainty.space import Array
 
-#: The search sees this share of ``n_samples`` runs, and at least so many.
-SEARCH_SHARE, FEWEST_RUNS = 1 / 16, 16
 #: The greatest k. A quantile further out is a rare regime, of which the few runs' SD says nothing.
 GREATEST_FACTOR = 8
 #: The constant profiles, for each decision, among which the best start is sought.
 STARTS_PER_DECISION = 8
-#: A decision is measured in a unit of this many times its greatest value, or else of its range. So
-#: one that comes out small in a generous range is still resolved, down to the second share of it.
-UNIT_PER_VALUE, SMALLEST_UNIT = 4, 1e-4
-#: The cost and the constraints are scaled by how much they change over this share of that unit.
+#: The cost and the constraints are scaled by how much they change over this share of their `units`.
 PROBE = 0.25
-#: The step of a finite difference, in that unit. It is long, to stay above an ODE solver's noise.
+#: The step of a finite difference, in those units. It is long, to stay above an ODE solver's noise.
 DIFFERENCE_STEP = 3e-4
-#: The price of a violated constraint, with both it and the cost on those scales.
-PENALTY = 100
 #: The search aims this far inside a constraint, so that it ends on the inside: in SDs of the
 #: margin, and on the constraint's scale.
 CLEARANCE_IN_SD, CLEARANCE = 2e-3, 1e-5
 #: SLSQP stops at this change of the scaled cost, or after so many iterations.
 TOLERANCE, MOST_ITERATIONS = 1e-6, 60
-#: It is stopped if this many points in a row are hardly further apart than a difference step.
-STUCK = 3
 #: The search ends when a solve changes the scaled cost by less than this, or after so many solves.
 SETTLED, MOST_SOLVES = 3e-4, 8
 #: If it ends outside a constraint twice, it goes back these shares of the way to a point inside.
@@ -91,7 +80,6 @@ class ProfileSearch:
     ) -> None:
         self.constraint, self.cases, self.sign, self.rng = constraint, cases, sign, rng
         self.plant, self.decisions = constraint.plant, constraint.plant.decisions
-        self._n_runs = max(int(SEARCH_SHARE * self.plant.n_samples), FEWEST_RUNS)
         self._known: dict[tuple[bytes, int], Moments] = {}
         self._visited: list[Unit] = []
         self._n_misses = 0
@@ -104,11 +92,10 @@ class ProfileSearch:
         starts = np.vstack([u, levels[:, self.decisions.owner]])
 
         values = self._back_off(u).cost_and_slack(self._moments(starts))
-        values /= _scales(values)
-        merit = values[:, 0] + PENALTY * _violation(values)
+        values /= scales_of(values)
         safest = values[:, 1:].mean(axis=1).argmax()
         self._visited = [tuple(starts[safest].tolist())]
-        return self.adjust(tuple(starts[merit.argmin()].tolist()))
+        return self.adjust(tuple(starts[merit(values).argmin()].tolist()))
 
     def adjust(self, u: Unit) -> Unit:
         """Set the back-offs and solve, by turns, until the point stays where it is."""
@@ -118,7 +105,7 @@ class ProfileSearch:
             back_off = self._back_off(u)
             scaling = scaling or self._scaling(u, back_off)
             u, change, is_blocked = self._solve(u, scaling, back_off)
-            if np.any(self._units(u) < scaling.units / 2):
+            if np.any(self.decisions.units(u) < scaling.units / 2):
                 scaling = None  # The solve was too coarse for so small a value.
             elif (is_blocked and was_blocked) or (change < SETTLED and self.is_feasible(u)):
                 break
@@ -158,7 +145,7 @@ class ProfileSearch:
     def _moments(self, points: Array) -> Moments:
         """Run the model at the ``points`` (p, size), all in one batch."""
         if (key := (points.tobytes(), len(self.cases))) not in self._known:
-            objective, margins = self.plant.sketch(points, self._n_runs, self.cases)
+            objective, margins = self.plant.sketch(points, self.cases)
             mean, sd = margins.mean(axis=1), margins.std(axis=1)
             self._known[key] = Moments(self.sign * objective, mean, sd)
         return self._known[key]
@@ -171,100 +158,18 @@ class ProfileSearch:
             points = np.clip(start + units * moves, 0, 1)
             return back_off.cost_and_slack(self._moments(points)) / scaling.scales
 
-        move, change, violation = _slsqp(values_at, -start / units, (1 - start) / units)
-        best = np.clip(start + units * move, 0, 1)
-        return tuple(best.tolist()), change, violation > 2 * CLEARANCE
+        # A single step has about 1 / size of the whole effect.
+        curvature = 1 / (len(u) * PROBE)
+        slsqp = Slsqp(DIFFERENCE_STEP, TOLERANCE, MOST_ITERATIONS, CLEARANCE, curvature)
+        no_move, lower, upper = np.zeros(len(u)), -start / units, (1 - start) / units
+        found = slsqp.minimize(values_at, no_move, lower, upper)
+        best = np.clip(start + units * found.x, 0, 1)
+        return tuple(best.tolist()), found.change, found.violation > 2 * CLEARANCE
 
     def _scaling(self, u: Unit, back_off: BackOff) -> SolveScaling:
         """Raise and lower all steps together, and then the early ones against the late ones."""
-        units = self._units(u)
+        units = self.decisions.units(u)
         patterns = np.array([np.ones(len(u)), np.linspace(-1, 1, len(u))])
         moves = PROBE * np.vstack([np.zeros(len(u)), patterns, -patterns])
         probes = self._moments(np.clip(u + units * moves, 0, 1))
-        return SolveScaling(units, _scales(back_off.cost_and_slack(probes)))
-
-    def _units(self, u: Unit) -> Array:
-        """Return the unit (size,) in which each number is measured, as a share of its range."""
-        decisions = self.decisions
-        shares = np.abs(decisions.values(u)) / decisions.width
-        greatest = np.array([shares[decisions.owner == i].max() for i in decisions.owner])
-        return np.where(greatest > 0, np.clip(UNIT_PER_VALUE * greatest, SMALLEST_UNIT, 1), 1)
-
-
-def _scales(values: Array) -> Array:
-    """Return how much each column varies. That of a constant is its size, or else one."""
-    spread, size = np.ptp(values, axis=0), np.abs(values[0])
-    return np.where(spread > 0, spread, np.where(size > 0, size, 1))
-
-
-def _violation(values: Array) -> Array:
-    return np.maximum(-values[..., 1:].min(axis=-1), 0)
-
-
-def _slsqp(
-    values_at: Callable[[Array], Array], lower: Array, upper: Array
-) -> tuple[Array, float, float]:
-    """Return the best move from zero, the change of the cost, and the violation that is left.
-
-    ``values_at`` turns moves (p, size) into costs and slacks (p, 1 + c), and should remember them.
-    A further variable s ≥ 0 relaxes all constraints, at a high price:
-
-        minimise cost + PENALTY · s    subject to    slack + s ≥ 0.
-
-    That problem always has a solution. If no move meets the constraints, it is the closest one.
-    """
-    size = len(lower)
-
-    def linearised(move: Array) -> tuple[Array, Array]:
-        """Return the values, and their derivatives (1 + c, size) by differences towards the inside.
-
-        SLSQP wants both at most points, and one batch costs an ODE solver far less than two.
-        """
-        steps = np.where(move < (lower + upper) / 2, DIFFERENCE_STEP, -DIFFERENCE_STEP)
-        found = values_at(move + np.vstack([np.zeros(size), np.diag(steps)]))
-        return found[0], (found[1:] - found[0]).T / steps
-
-    def values(move: Array) -> Array:
-        return linearised(move)[0]
-
-    def gradients(move: Array) -> Array:
-        return linearised(move)[1]
-
-    first = values(np.zeros(size))
-    # A slack that no move changes, as at the start of a batch, may be exactly zero.
-    clearance = CLEARANCE * gradients(np.zeros(size))[1:].any(axis=1)
-    # SLSQP starts from a curvature of one. A single step has about 1 / size of the whole effect.
-    weight = size * PROBE
-
-    tried: list[Array] = []
-
-    def cost(x: Array) -> float:
-        # At the optimum, the error of the differences can keep SLSQP's line search busy for long.
-        tried.append(x[:-1].copy())
-        if len(tried) >= STUCK and np.ptp(tried[-STUCK:], axis=0).max() < 2 * DIFFERENCE_STEP:
-            raise StopIteration
-        return weight * (values(x[:-1])[0] + PENALTY * x[-1])
-
-    def cost_gradient(x: Array) -> Array:
-        return weight * np.append(gradients(x[:-1])[0], PENALTY)
-
-    def slack(x: Array) -> Array:
-        return values(x[:-1])[1:] - clearance + x[-1]
-
-    def slack_gradient(x: Array) -> Array:
-        return np.column_stack([gradients(x[:-1])[1:], np.ones_like(clearance)])
-
-    try:
-        move = optimize.minimize(
-            cost,
-            np.append(np.zeros(size), _violation(first)),
-            jac=cost_gradient,
-            method="SLSQP",
-            bounds=optimize.Bounds(np.append(lower, 0), np.append(upper, np.inf)),
-            constraints={"type": "ineq", "fun": slack, "jac": slack_gradient},
-            options={"ftol": TOLERANCE, "maxiter": MOST_ITERATIONS},
-        ).x[:-1]
-    except StopIteration:
-        move = tried[-1]
-    last = values(move)
-    return move, abs(last[0] - first[0]), float(_violation(last))
+        return SolveScaling(units, scales_of(back_off.cost_and_slack(probes)))

@@ -1,27 +1,20 @@
 """The chance constraint, as a function of the decisions u and of θ."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from scipy import special, stats
 
-from hybriduq.uncertainty._operating.plant import Plant
+from hybriduq.uncertainty._operating.plant import Plant, batches_of
 from hybriduq.uncertainty._operating.tail import lower_quantile, tail_density
-from hybriduq.uncertainty.box import Climb, scan_points
 from hybriduq.uncertainty.census import combinations, scores_and_probabilities
 from hybriduq.uncertainty.decisions import Unit
 from hybriduq.uncertainty.importance import Mixture
 from hybriduq.uncertainty.space import Array
 
-#: The search for the worst θ starts from this many corners of the box, and as many inner points.
-SCANNED = 8
-#: Its steps, as shares of each interval. The worst case is usually a corner, so the first two go
-#: to the next corners and just inside them. The others follow only if it is not.
-CORNER_STEPS, INNER_STEPS = (1.0, 0.5**6), 0.5 ** np.arange(1, 7)
 #: The independent samples with which a point is checked. Their scatter gives the standard error.
 CHECK_SAMPLES = 8
 #: Scores end this far beyond the quantile's own, since a model may break down further out. Less
@@ -34,11 +27,17 @@ DRAW_ERRORS = 3
 
 @dataclass(frozen=True)
 class Quantiles:
-    """The lower quantiles of the margins at one u and θ. The constraint is ``joint >= 0``."""
+    """The sample at one u and θ. The constraint is ``joint >= 0``."""
 
-    joint: float  #: of the margin to the nearest limit
-    by_limit: Array  #: (limits,), of the margin to each limit alone
+    #: (n, limits + 1), to each limit and, of several, to the nearest. They are kept only for a box.
+    margins: Array
+    values: Array  #: the lower quantile of each of those columns
     failing: float  #: the weighted share of the sample that misses a limit
+
+    @property
+    def joint(self) -> float:
+        """The quantile of the margin to the nearest limit."""
+        return self.values[-1]
 
 
 @dataclass(frozen=True)
@@ -66,12 +65,14 @@ class ChanceConstraint:
         combinations of discrete inputs.
     allowed
         The share that may fail. It is less than was asked if an input is a sample of draws.
+    weights
+        (n,), those of the sample.
     """
 
     def __init__(self, plant: Plant, allowed: float, rng: np.random.Generator) -> None:
         self.plant, self.allowed, self.rng = plant, allowed, rng
         space = plant.space
-        self._z, self._weights = np.zeros((1, space.d)), np.ones(1)
+        self._z, self.weights = np.zeros((1, space.d)), np.ones(1)
         self.is_exact = not (plant.limits and any(variable.random for variable in space.variables))
         is_sample = space.ensemble is not None and space.variables[space.ensemble].source.is_sample
         n_draws = space.members if is_sample else 0
@@ -79,7 +80,7 @@ class ChanceConstraint:
             self.allowed = _allowed_among(n_draws, allowed)
         if not self.is_exact and combinations(space) <= max(plant.n_samples, n_draws):
             self._z, probabilities = scores_and_probabilities(space)
-            self._weights, self.is_exact = probabilities * len(probabilities), True
+            self.weights, self.is_exact = probabilities * len(probabilities), True
         self._levels: dict[Unit, float] = {}
         self._densities: dict[Unit, Mixture] = {}
         self._check_samples: dict[Unit, tuple[Array, Array]] = {}
@@ -92,7 +93,7 @@ class ChanceConstraint:
         if not self.is_exact:
             self._densities = {theta: self._tail_density(u, theta) for theta in cases}
             density = Mixture.join((1, each) for each in self._densities.values())
-            self._z, self._weights = density.draw(self.plant.n_samples, self.rng)
+            self._z, self.weights = density.draw(self.plant.n_samples, self.rng)
             self._check_samples.clear()
             self.set_levels({})
 
@@ -105,14 +106,23 @@ class ChanceConstraint:
     def at(self, u: Unit, theta: Unit) -> Quantiles:
         """Return the quantiles for the decisions ``u`` and the distributions at ``theta``."""
         if (u, theta) not in self._known:
-            margins, weights = self._margins(u, self._z, theta), self._weights
-            nearest, level = margins.min(axis=1), self._level(theta)
-            self._known[u, theta] = Quantiles(
-                joint=lower_quantile(nearest, weights, level),
-                by_limit=np.array([lower_quantile(own, weights, level) for own in margins.T]),
-                failing=float(np.mean(weights * (nearest < 0))),
-            )
+            self.prepare([u], [theta])
         return self._known[u, theta]
+
+    def prepare(self, points: list[Unit], cases: list[Unit]) -> None:
+        """Run the sample for each of the decisions in each case, in few calls of the model."""
+        n, weights = len(self._z), self.weights
+        new = [pair for pair in itertools.product(points, cases) if pair not in self._known]
+        for batch in batches_of(new, n):
+            us, thetas = (np.repeat(each, n, axis=0) for each in zip(*batch, strict=True))
+            found = _with_nearest(self._margins(us, np.tile(self._z, (len(batch), 1)), thetas))
+            for (u, theta), margins in zip(batch, np.split(found, len(batch)), strict=True):
+                level = self._level(theta)
+                self._known[u, theta] = Quantiles(
+                    margins=margins if theta else np.empty(0),
+                    values=np.array([lower_quantile(own, weights, level) for own in margins.T]),
+                    failing=float(np.mean(weights * (margins[:, -1] < 0))),
+                )
 
     def slack(self, u: Unit, theta: Unit) -> Array:
         """Return the numbers that must not be negative.
@@ -120,10 +130,10 @@ class ChanceConstraint:
         The joint quantile alone would do, but it has a kink where two limits meet. The limits' own
         quantiles show a search that kink in advance.
         """
-        quantiles = self.at(u, theta)
-        if len(self.plant.limits) == 1 or len(self._z) == 1:
-            return quantiles.by_limit  # The joint quantile is the least of these.
-        return np.append(quantiles.by_limit, quantiles.joint)
+        values = self.at(u, theta).values
+        if len(self._z) == 1:
+            return values[: max(len(self.plant.limits), 1)]  # The joint one is the least of these.
+        return values
 
     def by_element(self, u: Unit, theta: Unit) -> Array:
         """Return a number for each element of each limit. The constraint holds if none is negative.
@@ -133,7 +143,7 @@ class ChanceConstraint:
         """
         if (u, theta) not in self._known_elements:
             margins = np.hstack(self._by_limit(u, self._z, theta))
-            weights, level = self._weights, self._level(theta)
+            weights, level = self.weights, self._level(theta)
             quantiles = np.array([lower_quantile(own, weights, level) for own in margins.T])
 
             mean = np.average(margins, axis=0, weights=weights)
@@ -146,27 +156,11 @@ class ChanceConstraint:
             self._known_elements[u, theta] = quantiles
         return self._known_elements[u, theta]
 
-    def worst_case(self, u: Unit, cases: list[Unit], scan: bool) -> Unit:
-        """Return the θ at which the decisions ``u`` have the least margin.
-
-        The search starts from the known ``cases``, and with ``scan`` from all over the box too.
-        """
-        k = self.plant.space.k
-        if k == 0:
-            return ()
-
-        def climb(starts: Array, steps: Iterable[float], goal: Callable[[Unit], Any]) -> Unit:
-            search = Climb(starts, steps, slack=0.0)
-            while len(search.wanted):
-                search.tell(-np.array([goal(tuple(theta)) for theta in search.wanted]))
-            return min(map(tuple, search.theta), key=lambda theta: self.at(u, theta).joint)
-
-        # Each limit may have a worst corner of its own, so at first each is a goal of the search.
-        starts = np.vstack([*cases, scan_points(k, SCANNED)]) if scan else np.array(cases)
-        theta = climb(starts, CORNER_STEPS, partial(self.slack, u))
-        if set(theta) <= {0, 1}:
-            return theta
-        return climb(np.array([theta]), INNER_STEPS, lambda theta: [self.at(u, theta).joint])
+    def margins_over_box(self, u: Unit, rows: Array, thetas: Array) -> Array:
+        """Return the margins (p, rows, slacks) of some of the sample at each θ (p, k)."""
+        z = np.tile(self._z[rows], (len(thetas), 1))
+        margins = self._margins(u, z, thetas.repeat(len(rows), axis=0))
+        return _with_nearest(margins).reshape(len(thetas), len(rows), -1)
 
     def check(self, u: Unit, theta: Unit) -> Check:
         """Estimate the probability of failure from samples that are independent of the search's.
@@ -197,7 +191,7 @@ class ChanceConstraint:
         may_stall = self.plant.space.ensemble is not None
         return tail_density(margins_at, d, n, self.allowed, self.rng, may_stall)
 
-    def _margins(self, u: Unit, z: Array, theta: Unit) -> Array:
+    def _margins(self, u: Unit | Array, z: Array, theta: Unit | Array) -> Array:
         """Return each run's margin to each limit, (n, limits). A curve's is its least.
 
         The unit is the margin's spread in the first call, so that no limit hides the others.
@@ -207,9 +201,14 @@ class ChanceConstraint:
             self._spreads = np.array([np.ptp(own) or abs(own[0]) or 1.0 for own in margins.T])
         return margins / self._spreads
 
-    def _by_limit(self, u: Unit, z: Array, theta: Unit) -> list[Array]:
+    def _by_limit(self, u: Unit | Array, z: Array, theta: Unit | Array) -> list[Array]:
         reach = REACH_BEYOND - special.ndtri(self.allowed)
         return self.plant.margins(u, z.clip(-reach, reach), theta)
+
+
+def _with_nearest(margins: Array) -> Array:
+    """Add each run's least margin to those (n, limits) of several limits."""
+    return np.column_stack([margins, margins.min(axis=1)]) if margins.shape[1] > 1 else margins
 
 
 def _allowed_among(n_draws: int, allowed: float) -> float:

@@ -1,197 +1,189 @@
-"""Minimising a cost over the decisions, subject to constraints and without derivatives."""
+"""The search for plain decisions: a scan of their ranges, and local searches from its best points.
 
-from collections.abc import Callable
+A local search is SLSQP on the whole sample, repeated with ever shorter difference steps. The long
+steps see past a kink, a plateau or a solver's noise, and the short ones place the optimum. So the
+model need not be smooth. This is called implicit filtering.
+"""
+
+from itertools import pairwise
 
 import numpy as np
-from scipy import optimize
+from scipy import spatial, special
 from scipy.stats import qmc
 
-from hybriduq.uncertainty.decisions import Decisions, Unit
+from hybriduq.uncertainty._operating.chance import ChanceConstraint
+from hybriduq.uncertainty.decisions import Unit
+from hybriduq.uncertainty.slsqp import Slsqp, central_differences, merit, scales_of, violation
 from hybriduq.uncertainty.space import Array
 
-#: COBYQA's first and last trust radius, as shares of the box that it searches.
-FIRST_RADIUS, LAST_RADIUS = 0.25, 1e-3
-#: The most points that COBYQA tries in one box, for each decision.
-TRIES_PER_DECISION = 60
-#: COBYQA closes in on a constraint from both sides. With this clearance, in units of the
-#: constraint's spread, it ends on the inside.
-CLEARANCE = 2e-4
-#: The most boxes that are searched, and the factor by which one is smaller than the last.
-MOST_BOXES, SHRINKAGE = 16, 4
-#: Two points within this share of a box's width count as the same.
-SAME_POINT = 0.01
-#: A box resolves a decision if it reaches no further than this many times the decision's value.
-#: The last trust radius is then a few percent of that value at most.
-RESOLVING_REACH = 20
-#: A decision that tends to zero is resolved only down to this share of its range.
-SMALLEST_SHARE = 1e-5
-#: The Sobol' points, for each decision, among which a feasible start is sought.
-SCAN_PER_DECISION = 32
-#: `LocalSearch.adjust` measures a move in this share of each range, or of the resolving box if that
-#: is smaller. It takes derivatives over the second share of that unit. Over a much shorter step, a
-#: quantile follows a single run, which knows only one of the limits.
-ADJUSTING_UNIT, DIFFERENCE_STEP = 0.01, 0.5
-#: It tries these multiples of its move until one crosses the constraint, and then bisects so often.
-MULTIPLES, BISECTIONS = (1.25, 2.5, 5, 10), 6
-#: If it fails, COBYQA searches this far around the point.
-ADJUSTING_REACH = 1 / 16
+#: The Sobol' points of the scan: for each decision and one more, and at most.
+SCAN_PER_DECISION, MOST_SCANNED = 16, 256
+#: A point of the scan starts a search if it beats this many nearest ones for each decision. At
+#: most the second number of them do.
+NEIGHBOURS_PER_DECISION, MOST_STARTS = 4, 2
+#: No search starts from there if this many points lead straight down to a known optimum.
+POINTS_ON_THE_WAY = 5
+#: The difference steps, in the decisions' `units`. Only a narrow valley needs the shortest.
+COARSE_STEP, MEDIUM_STEP, FINE_STEPS = 0.05, 0.005, (1e-4, 1e-5, 1e-6)
+#: The cost and the constraints are scaled by how much they change over this share of a unit.
+PROBE = 0.25
+#: With this guess of the cost's curvature, SLSQP's first move is about as long.
+CURVATURE = 1 / PROBE**2
+#: In that scale, SLSQP's clearance as a share of the step, its tolerance, and its iterations.
+CLEARANCE, TOLERANCE, MOST_ITERATIONS = 0.02, 1e-6, 60
+#: A search is repeated in a unit this many times smaller, if a decision comes out that small.
+ZOOM = 12
+#: The edge of the constraints is sought between two points to within this share of the step.
+EDGE_SHARE = 0.1
+#: A solve that ends outside the constraints retreats by these multiples of the step, in turn.
+RETREATS = (1, 4, 16)
+#: SLSQP may miss the end of a range by this share of it.
+ROUND_OFF = 1e-12
 
 
 class LocalSearch:
-    """Minimises ``cost(u)`` subject to ``slack(u) >= 0``, with SciPy's COBYQA.
+    """Minimises ``sign`` × the objective, subject to the chance constraint in all ``cases``.
 
-    Parameters
-    ----------
-    cost
-        The number to minimise. It is asked for the same ``u`` repeatedly, so it should remember.
-    slack
-        The constraints' values, none of which may be negative. It should remember too.
-    decisions
-        What ``u`` stands for.
-    rng
-        Scrambles the scan for a feasible start.
+    The caller may add to the list of cases, and change the constraint's sample, between calls.
     """
 
     def __init__(
-        self,
-        cost: Callable[[Unit], float],
-        slack: Callable[[Unit], Array],
-        decisions: Decisions,
-        rng: np.random.Generator,
+        self, constraint: ChanceConstraint, cases: list[Unit], sign: int, rng: np.random.Generator
     ) -> None:
-        self.cost, self.slack, self.decisions, self.rng = cost, slack, decisions, rng
+        self.constraint, self.cases, self.sign = constraint, cases, sign
+        self.plant, self.decisions = constraint.plant, constraint.plant.decisions
+        count = min(SCAN_PER_DECISION * (self.decisions.size + 1), MOST_SCANNED)
+        exponent = int(np.ceil(np.log2(count)))
+        self._scanned = qmc.Sobol(self.decisions.size, rng=rng).random_base2(exponent)
+        self._n_scanned_cases = 0
 
-    def minimize(self, u: Unit, reach: float = 1.0) -> Unit:
-        """Return the best point, or the least infeasible one, starting within ``reach`` of ``u``.
+    def minimize(self, u: Unit) -> Unit:
+        """Return the best point, or the least infeasible one, from ``u`` or from the scan."""
+        if self._n_scanned_cases == len(self.cases):  # The problem has hardly changed.
+            u = self._refine(self.adjust(u))
+            if self.is_feasible(u):
+                return u
+        self._n_scanned_cases = len(self.cases)
+        found = [self._approach(u)]
+        for start in self._starts(found[0]):
+            if not any(self._is_downhill(start, optimum) for optimum in found):
+                found.append(self._approach(start))
+        return self._refine(self._best(found))
 
-        COBYQA may overshoot a constraint and stay there, and its last radius is too coarse for a
-        decision that comes out small in a generous range. Searching again in a smaller box around
-        the best point mends both.
-        """
-        for attempt in range(MOST_BOXES):
-            lower = np.maximum(np.array(u) - reach, 0)
-            upper = np.minimum(np.array(u) + reach, 1)
-            u, last = self._minimize_in_box(u, lower, upper)
-
-            if not self.is_feasible(u):
-                if attempt > 0:
-                    break
-                u, reach = self._scan(u), 1.0
-                continue
-
-            tolerance = SAME_POINT * (upper - lower)
-            at_lower_wall = (np.array(u) - lower <= tolerance) & (lower > 0)
-            at_upper_wall = (upper - np.array(u) <= tolerance) & (upper < 1)
-            if at_lower_wall.any() or at_upper_wall.any():
-                continue  # The optimum lies beyond this box, so move the box.
-
-            ended_at_best = np.all(np.abs(np.subtract(last, u)) <= tolerance)
-            if ended_at_best and reach <= RESOLVING_REACH * self._smallest_share(u):
-                break
-            reach /= SHRINKAGE
-        return u
-
-    def adjust(self, start: Unit) -> Unit:
-        """Follow a small shift of the constraints from the optimum ``start``.
-
-        The linearised problem gives a direction, along which we bisect for the constraint. That
-        takes a quarter of the points that COBYQA would try.
-        """
-        unit = ADJUSTING_UNIT * min(RESOLVING_REACH * self._smallest_share(start), 1)
-        move = self._linear_move(start, unit)
-
-        def along(multiple: float) -> Unit:
-            return tuple(np.clip(np.array(start) + multiple * move, 0, 1).tolist())
-
-        def has_crossed(multiple: float) -> bool:
-            return self.is_feasible(along(multiple)) != self.is_feasible(start)
-
-        before, beyond = 0.0, next(filter(has_crossed, MULTIPLES), None)
-        if beyond is None:
-            return self.minimize(start, ADJUSTING_REACH)
-        for _ in range(BISECTIONS):
-            middle = (before + beyond) / 2
-            before, beyond = (before, middle) if has_crossed(middle) else (middle, beyond)
-        return self._best([start, along(before), along(beyond)])
+    def adjust(self, u: Unit) -> Unit:
+        """Follow a small shift of the constraints from the optimum ``u``."""
+        return self._solve(u, self.decisions.units(u), MEDIUM_STEP)
 
     def is_feasible(self, u: Unit) -> bool:
         """Whether ``u`` meets every constraint."""
-        return bool(self.slack(u).min() >= 0)
+        return bool(self._rank(u)[0] == 0)
 
-    def _linear_move(self, start: Unit, unit: float) -> Array:
-        """Return a move from ``start`` towards the edge of the constraints.
+    def _values(self, points: list[Unit]) -> Array:
+        """Return a row for each point: the cost, and then the numbers that must not be negative."""
+        self.constraint.prepare(points, self.cases)
+        slacks = [
+            np.hstack([self.constraint.slack(u, case) for case in self.cases]) for u in points
+        ]
+        return np.column_stack([self.sign * np.array(self.plant.objectives(points)), slacks])
 
-        From inside, that is one ``unit`` down the cost's gradient. From outside, it is the shortest
-        move that meets the linearised constraints.
+    def _starts(self, known: Unit) -> list[Unit]:
+        """Return the scanned points that beat their neighbours, away from a ``known`` optimum.
+
+        The scan sees only a few runs, and takes each margin to be normal.
         """
-        origin = np.array(start)
-        steps = np.where(origin < 0.5, DIFFERENCE_STEP, -DIFFERENCE_STEP)  # towards the inside
-        probes = [tuple(u) for u in (origin + unit * np.diag(steps)).tolist()]
-        if self.is_feasible(start):
-            gradient = np.array([self.cost(u) - self.cost(start) for u in probes]) / steps
-            return -unit * gradient / (np.linalg.norm(gradient) or 1.0)
+        objective, margins = self.plant.sketch(self._scanned, self.cases)
+        score = -special.ndtri(self.constraint.allowed)
+        slack = margins.mean(axis=1) - score * margins.std(axis=1)
+        values = np.column_stack([self.sign * objective, slack])
+        merits = merit(values / scales_of(values))
 
-        jacobian = np.array([self.slack(u) - self.slack(start) for u in probes]).T / steps
-        sizes = np.linalg.norm(jacobian, axis=1)
-        sizes[sizes == 0] = 1.0
+        points, with_known = np.vstack([self._scanned, known]), np.append(merits, -np.inf)
+        count = min(NEIGHBOURS_PER_DECISION * len(known), len(merits) // 4)
+        _, neighbours = spatial.KDTree(points).query(self._scanned, 1 + count)
+        is_start = merits < with_known[neighbours[:, 1:]].min(axis=1)
+        is_start[merits.argmin()] |= not self.is_feasible(known)
+        best_first = [row for row in np.argsort(merits, kind="stable") if is_start[row]]
+        return [tuple(self._scanned[row].tolist()) for row in best_first[:MOST_STARTS]]
 
-        found = optimize.minimize(
-            lambda move: 0.5 * move @ move,
-            np.zeros(len(start)),
-            method="SLSQP",
-            bounds=optimize.Bounds(-origin / unit, (1 - origin) / unit),
-            constraints=optimize.LinearConstraint(
-                jacobian / sizes[:, None], lb=-self.slack(start) / sizes
-            ),
+    def _is_downhill(self, start: Unit, optimum: Unit) -> bool:
+        """Tell whether the straight way to a known optimum gets better at every step."""
+        way = map(tuple, np.linspace(start, optimum, POINTS_ON_THE_WAY).tolist())
+        return all(earlier > later for earlier, later in pairwise(map(self._rank, way)))
+
+    def _approach(self, u: Unit) -> Unit:
+        """Solve with the long steps, and again in smaller units if a decision comes out small."""
+        units = np.ones(len(u))
+        while True:
+            u = self._solve(u, units, COARSE_STEP)
+            u = self._solve(u, units, MEDIUM_STEP)
+            smaller = np.clip(self.decisions.units(u), units / ZOOM, units)
+            if np.all(smaller > units / ZOOM):
+                return u
+            units = smaller
+
+    def _refine(self, u: Unit) -> Unit:
+        """Solve with ever shorter steps, for as long as the point still moves far."""
+        units = self.decisions.units(u)
+        for step in FINE_STEPS:
+            u, before = self._solve(u, units, step), u
+            if np.all(np.abs(np.subtract(u, before)) < MEDIUM_STEP * units):
+                break
+        return u
+
+    def _solve(self, u: Unit, units: Array, step: float) -> Unit:
+        """Return the best point that SLSQP tries from ``u``."""
+        start, tried = np.array(u), list[Unit]()
+
+        def unscaled(moves: Array) -> Array:
+            points = np.clip(start + units * moves, 0, 1)
+            is_on_bound = np.abs(points - points.round()) < ROUND_OFF
+            tried.extend(map(tuple, np.where(is_on_bound, points.round(), points).tolist()))
+            return self._values(tried[-len(points) :])
+
+        def scaled(moves: Array) -> Array:
+            return unscaled(moves) / scales
+
+        # These are SLSQP's own first points, so the scales cost no further run.
+        no_move, lower, upper = np.zeros(len(u)), -start / units, (1 - start) / units
+        probes = step * np.vstack([no_move, np.eye(len(u)), -np.eye(len(u))])
+        first = unscaled(probes.clip(lower, upper))
+        scales = scales_of(first) * np.where(np.ptp(first, axis=0) > 0, PROBE / (2 * step), 1)
+        scales[1:] = np.maximum(scales[1:], np.abs(first[0, 1:]))
+
+        slsqp = Slsqp(
+            step, TOLERANCE, MOST_ITERATIONS, CLEARANCE * step, CURVATURE, is_central=True
         )
-        return unit * found.x
+        last = slsqp.minimize(scaled, no_move, lower, upper).x
+        outside = tried[-1]
 
-    def _minimize_in_box(self, start: Unit, lower: Array, upper: Array) -> tuple[Unit, Unit]:
-        """Return the best point that COBYQA tried between these corners, and its last point."""
-        tried = [start]
+        # At a kink, SLSQP can end just outside a constraint. Then go up the least slack's slope.
+        if not self.is_feasible(outside):
+            slope = central_differences(
+                lambda moves: scaled(moves)[:, 1:].min(axis=1), last, step, lower, upper
+            )
+            for multiple in RETREATS if slope.any() else ():
+                retreat = last + multiple * step * slope / np.linalg.norm(slope)
+                if violation(unscaled(retreat[None])) == 0:
+                    break
+            if self.is_feasible(inside := self._best(tried)):
+                tried.append(self._towards(inside, outside, EDGE_SHARE * step * units))
+        return self._best(tried)
 
-        def place(position: Array) -> Unit:
-            """Return the ``u`` at a position in the box, which COBYQA sees as a unit cube."""
-            u = lower + (upper - lower) * np.clip(position, 0, 1)
-            tried.append(tuple(u.tolist()))
-            return tried[-1]
-
-        # COBYQA needs a cost and constraints of like size. From the centre of the box these probes
-        # are its own first points, so the scales cost no further run.
-        origin = (np.array(start) - lower) / (upper - lower)
-        steps = FIRST_RADIUS * np.eye(len(start))
-        probes = [place(position) for position in (origin, *(origin + steps), *(origin - steps))]
-        cost_scale = np.ptp([self.cost(u) for u in probes]) or 1.0
-        slack_scale = np.ptp([self.slack(u) for u in probes], axis=0)
-        slack_scale[slack_scale == 0] = 1.0
-
-        found = optimize.minimize(
-            lambda position: self.cost(place(position)) / cost_scale,
-            origin,
-            method="COBYQA",
-            bounds=[(0, 1)] * len(start),
-            constraints=optimize.NonlinearConstraint(
-                lambda position: self.slack(place(position)) / slack_scale, CLEARANCE, np.inf
-            ),
-            options={
-                "initial_tr_radius": FIRST_RADIUS,
-                "final_tr_radius": LAST_RADIUS,
-                "maxfev": TRIES_PER_DECISION * len(start),
-            },
-        )
-        return self._best(tried), place(found.x)
+    def _towards(self, inside: Unit, outside: Unit, within: Array) -> Unit:
+        """Move a feasible point towards an infeasible one by bisection, up to the constraints."""
+        while np.any(np.abs(np.subtract(inside, outside)) > within):
+            middle = tuple((np.add(inside, outside) / 2).tolist())
+            if self.is_feasible(middle):
+                inside = middle
+            else:
+                outside = middle
+        return inside
 
     def _best(self, points: list[Unit]) -> Unit:
         """Return the cheapest point that meets the constraints, or else the closest to them."""
-        return min(points, key=lambda u: (max(-self.slack(u).min(), 0), self.cost(u)))
+        return min(points, key=self._rank)
 
-    def _scan(self, u: Unit) -> Unit:
-        """Return a better start from anywhere, since a flat constraint gives no direction."""
-        exponent = int(np.ceil(np.log2(SCAN_PER_DECISION * len(u))))
-        points = qmc.Sobol(len(u), rng=self.rng).random_base2(exponent)
-        return max([u, *map(tuple, points.tolist())], key=lambda point: self.slack(point).min())
-
-    def _smallest_share(self, u: Unit) -> float:
-        """Return the smallest size of a decision that is not zero, as a share of its range."""
-        shares = np.abs(self.decisions.values(u)) / self.decisions.width
-        return max(shares.min(where=shares > 0, initial=1.0), SMALLEST_SHARE)
+    def _rank(self, u: Unit) -> tuple[float, float]:
+        """Return the violation of the constraints, and then the cost."""
+        (values,) = self._values([u])
+        return float(violation(values)), values[0]

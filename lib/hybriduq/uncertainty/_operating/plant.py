@@ -12,6 +12,17 @@ from hybriduq.uncertainty.decisions import Decisions, Unit
 from hybriduq.uncertainty.space import SOBOL_OFFSET, Array, Space
 from hybriduq.uncertainty.specification import Limit, output_columns
 
+#: A sketch takes this share of ``n_samples`` runs, and at least so many.
+SKETCH_SHARE, FEWEST_SKETCHED = 1 / 16, 16
+#: Small samples go to the model together, up to this many runs, since each call has its own cost.
+RUNS_AT_ONCE = 4096
+
+
+def batches_of(samples: list[Any], n_runs: int) -> list[list[Any]]:
+    """Group the different ones among some samples, of ``n_runs`` each, for one call a group."""
+    distinct, size = list(dict.fromkeys(samples)), max(RUNS_AT_ONCE // n_runs, 1)
+    return [distinct[first : first + size] for first in range(0, len(distinct), size)]
+
 
 class Plant:
     """Runs the model for the searches.
@@ -51,28 +62,37 @@ class Plant:
         self._x = space.physical(self._z, cube[:, space.d :])  # each interval is taken as uniform
         # Discrete inputs repeat, and one run serves all their copies.
         self._distinct, self._counts = np.unique(self._x, axis=0, return_counts=True)
+        self._columns = [space.names.index(label) for label in decisions.labels]
         self._objectives: dict[Unit, float] = {}
 
     def objective(self, u: Unit) -> float:
         """Return the objective's mean."""
+        return self.objectives([u])[0]
+
+    def objectives(self, points: list[Unit]) -> list[float]:
+        """Return the objective's mean at each of the points."""
         if self.goal in self.decisions.labels:
-            return self.decisions.point(u)[self.goal]
-        if u not in self._objectives:
-            outputs = self._outputs(np.array([u]), self._distinct)
-            self._objectives[u] = float(self._counts @ self._goal_of(outputs)[:, 0]) / len(self._x)
-        return self._objectives[u]
+            return [self.decisions.point(u)[self.goal] for u in points]
+        new = [u for u in points if u not in self._objectives]
+        for batch in batches_of(new, len(self._distinct)):
+            goal = self._goal_of(self._outputs(np.array(batch), self._distinct))
+            means = goal.reshape(len(batch), -1) @ self._counts / len(self._x)
+            self._objectives.update(zip(batch, means.tolist(), strict=True))
+        return [self._objectives[u] for u in points]
 
-    def margins(self, u: Unit, z: Array, theta: Unit) -> list[Array]:
-        """Return for each limit the runs' margins to it, (n, elements)."""
-        outputs = self._outputs(np.array([u]), self.space.physical(z, np.array(theta)))
-        return self._margins_of(outputs, len(z))
+    def margins(self, u: Unit | Array, z: Array, theta: Unit | Array) -> list[Array]:
+        """Return each limit's margins (n, elements). u and θ may have a row for each run."""
+        runs = self.space.physical(z, np.array(theta))
+        runs[:, self._columns] = self.decisions.values(u)
+        return self._margins_of(self.run(runs), len(z))
 
-    def sketch(self, points: Array, n: int, cases: list[Unit]) -> tuple[Array, Array]:
-        """Run the first ``n`` runs of the sample at each of the ``points`` (p, size).
+    def sketch(self, points: Array, cases: list[Unit]) -> tuple[Array, Array]:
+        """Run the first few runs of the sample at each of the ``points`` (p, size).
 
         Return the objective's means (p,), and the margins (p, n, c) to the elements of all limits
         in all ``cases``.
         """
+        n = max(int(SKETCH_SHARE * self.n_samples), FEWEST_SKETCHED)
         samples = [self._x[:n]]
         if self.space.k:
             samples += [self.space.physical(self._z[:n], np.array(theta)) for theta in cases]
@@ -89,8 +109,7 @@ class Plant:
     def _outputs(self, points: Array, x: Array) -> dict[Any, Array]:
         """Run all inputs ``x`` at the first of the ``points``, then at the second, and so on."""
         runs = np.tile(x, (len(points), 1))
-        columns = [self.space.names.index(label) for label in self.decisions.labels]
-        runs[:, columns] = self.decisions.values(points).repeat(len(x), axis=0)
+        runs[:, self._columns] = self.decisions.values(points).repeat(len(x), axis=0)
         return self.run(runs)
 
     def _margins_of(self, outputs: dict[Any, Array], n: int) -> list[Array]:

@@ -6,13 +6,13 @@ quadratic programming. The limits on the states are its constraints.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, special, stats
+from scipy import special, stats
 
 from hybriduq.covariance import variance_inflation
 from hybriduq.hybrid.ode import _solve
@@ -31,6 +31,7 @@ from hybriduq.hybrid.ode.doe.unknown_functions import with_unknown_functions
 from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.uncertainty.decisions import Decisions, Steps
+from hybriduq.uncertainty.slsqp import Slsqp
 from hybriduq.uncertainty.specification import read_specification
 
 N_SCREENED = 64
@@ -231,37 +232,24 @@ def _search(judge: Callable[[np.ndarray], list[_Judged]], sample: np.ndarray) ->
     margins = np.array([each.margins for each in tried])
     typical = np.median(np.abs(margins).max(axis=2, keepdims=True), axis=0)
     typical[typical == 0] = 1
-    # A margin that is zero whatever is chosen, as at a start on the limit, can have no slack.
-    slack = SLACK * (margins.max(axis=0) > SLACK * typical)
 
     def merit(each: _Judged) -> tuple[float, float]:
         """Keeping the limits comes first, and then the gain."""
         return (each.margins / typical).min(initial=0), each.gain
 
-    @cache
-    def linearised(*u: float) -> tuple[np.ndarray, np.ndarray]:
-        """Return minus the gain and then the constraints, and their derivatives."""
-        steps = np.where(np.array(u) < 0.5, DIFFERENCE, -DIFFERENCE)
-        judged = judge(np.clip(u, 0, 1) + np.vstack([0 * steps, np.diag(steps)]))
-        tried.extend(judged)
-        if len(judged) <= len(u):  # where there is no solution, nothing is gained
-            return np.zeros(1 + slack.size), np.zeros((1 + slack.size, len(u)))
-        values = np.array([np.append(-j.gain, j.margins / typical - slack) for j in judged])
-        return values[0], (values[1:] - values[0]).T / steps
+    remembered: dict[bytes, np.ndarray] = {}
 
-    constraint = {
-        "type": "ineq",
-        "fun": lambda u: linearised(*u)[0][1:],
-        "jac": lambda u: linearised(*u)[1][1:],
-    }
+    def cost_and_slacks(points: np.ndarray) -> np.ndarray:
+        """Return minus the gain and then the margins. Without a solution, nothing is gained."""
+        if (key := points.tobytes()) not in remembered:
+            judged = judge(points.clip(0, 1))
+            tried.extend(judged)
+            remembered[key] = np.zeros((len(points), 1 + margins[0].size))
+            if len(judged) == len(points):
+                remembered[key][:] = [np.append(-j.gain, j.margins / typical) for j in judged]
+        return remembered[key]
+
+    slsqp = Slsqp(DIFFERENCE, SETTLED, MOST_ITERATIONS, clearance=SLACK)
     for start in sorted(tried, key=merit)[-N_STARTS:]:
-        optimize.minimize(
-            lambda u: linearised(*u)[0][0],
-            start.u,
-            jac=lambda u: linearised(*u)[1][0].copy(),
-            method="SLSQP",
-            bounds=[(0, 1)] * len(start.u),
-            constraints=[constraint] if slack.size else [],
-            options={"maxiter": MOST_ITERATIONS, "ftol": SETTLED},
-        )
+        slsqp.minimize(cost_and_slacks, start.u, np.zeros_like(start.u), np.ones_like(start.u))
     return max(tried, key=merit)
