@@ -96,6 +96,39 @@ def test_a_jump_under_a_p_box():
 
 
 @both
+def test_a_narrow_dip_in_one_interval_sets_a_bound(method):
+    def model(x, v, w):
+        return x + v - w / 2 - 2 * np.exp(-(((w - 0.3) / 0.02) ** 2))
+
+    inputs = {"x": NORMAL, "v": (0, 3), "w": (0, 1)}
+    result = hq.analyze(model, inputs, method=method, tol=0.03)
+    assert result.converged
+    assert result.mean_bounds == pytest.approx((-2.15, 3), abs=0.06 * result.sd)
+
+
+def test_a_dip_too_slight_for_any_average_sets_a_bound():
+    def model(x, w):
+        return x - 0.3 * np.exp(-(((w - 0.3) / 0.003) ** 2))
+
+    result = hq.analyze(model, {"x": NORMAL, "w": (0, 1)}, tol=0.05)
+    assert result.mean_bounds == pytest.approx((-0.3, 0), abs=0.1)
+
+
+@pytest.mark.parametrize("highest", [10, 100])
+def test_a_probability_is_least_in_the_middle_of_its_limits(highest):
+    result = hq.analyze(lambda x: x, {"x": hq.PBox(stats.norm, loc=(0, highest), scale=0.5)})
+    assert result.probability_outside(1, 4) == pytest.approx((2 * NORMAL.sf(3), 1), rel=0.1)
+
+
+@both
+def test_a_probability_is_greatest_where_no_moment_is(method):
+    inputs = {"x": hq.PBox(hq.lognormal, mean=1, sd=(0.3, 3))}
+    result = hq.analyze(lambda x: x, inputs, method=method, tol=0.05, max_runs=40_000)
+    greatest = hq.lognormal(1, np.linspace(0.3, 3, 100)).sf(1.3).max()  # 0.234; 0.18 at the ends
+    assert result.probability_outside(upper=1.3)[1] == pytest.approx(greatest, abs=0.02)
+
+
+@both
 def test_the_outputs_p_box(method):
     inputs = {"x": hq.PBox(stats.norm, loc=(0, 1), scale=(1, 3))}
     result = hq.analyze(lambda x: x, inputs, method=method)
@@ -139,6 +172,34 @@ def test_an_ensemble_splits_the_variance_three_ways(method, runs):
 def test_an_ensemble_alone_is_counted_out():
     result = hq.analyze(lambda member, a: a * member, {"member": hq.Ensemble(7), "a": 2})
     assert (result.n_runs, result.error, result.mean, result.network_variance) == (7, 0, 6, 16)
+    assert result.draws_error == result.unseen == 0
+
+
+DRAWS = np.random.default_rng(0).normal(size=3000)
+
+
+@pytest.mark.parametrize(("vectorized", "n_draws"), [(True, 2995), (False, 200)])
+def test_a_sample_of_draws_is_not_taken_for_the_population(vectorized, n_draws):
+    inputs = {"draw": hq.Ensemble(200, is_sample=True)}
+    result = hq.analyze(lambda draw: DRAWS[np.int_(draw)], inputs, vectorized=vectorized)
+    assert (result.n_runs, result.converged) == (n_draws, True)
+    assert result.draws_error == pytest.approx(2.25 / n_draws**0.5)
+    assert (result.mean, result.sd) == pytest.approx((0, 1), abs=result.draws_error)
+    assert result.unseen == pytest.approx(3 / n_draws, rel=0.02)
+    assert "draws_error" in repr(result)
+    for limit in 1, 2.5, 4:
+        lower, upper = result.probability_outside(upper=limit)
+        assert lower <= NORMAL.sf(limit) <= upper
+
+
+def test_draws_beside_another_input_count_by_their_share_of_the_variance():
+    inputs = {"draw": hq.Ensemble(50, is_sample=True), "a": NORMAL}
+    result = hq.analyze(lambda draw, a: DRAWS[np.int_(draw)] + 3 * a, inputs, unseen=1)
+    assert result.converged
+    assert result.draws_error == pytest.approx(2.25 * np.sqrt(result.total_order["draw"] / 50))
+    assert result.unseen > 0.05
+    lower, upper = result.probability_outside(upper=0)
+    assert lower < 0.5 < upper < lower + 0.1
 
 
 @pytest.mark.parametrize(("method", "runs"), [("auto", 50), ("qmc", 700), ("qmc", 30011)])

@@ -67,6 +67,14 @@ def test_a_trip_that_few_rows_show_is_within_the_error(seed):
     np.testing.assert_allclose(result.total_order, variances / variances.sum(), atol=result.error)
 
 
+def test_a_trip_that_few_rows_of_a_wide_table_show_is_within_the_error():
+    a, b, c = np.random.default_rng(0).uniform(-6, 6, (3, 100))
+    a[0] = b[0] = c[0] = 0
+    trips = a**2 + b**2 + c**2 < 1  # a fifth of the inputs' probability, in a row or two
+    result = hq.analyze_runs({"a": a, "b": b, "c": c, "y": a + b - 3 * trips}, INPUTS)["y"]
+    assert result.mean == pytest.approx(-3 * stats.chi2.cdf(1, 3), abs=result.error * result.sd)
+
+
 def test_a_file_is_read_with_options_and_its_run_numbers_are_no_output(tmp_path):
     table = table_of(random(60, 3)).assign(metal=["Pd", "PT", "pt "] * 20)
     table.sample(45, random_state=0).to_csv(tmp_path / "runs.csv")

@@ -44,6 +44,20 @@ def test_large_noise_is_in_no_total_index(method, most_runs):
     assert "noise_variance" in repr(result)
 
 
+def test_noise_that_grows_with_the_output_leaves_its_low_tail_short():
+    rng = np.random.default_rng(0)
+
+    def model(x):
+        return np.exp(x / 2 + rng.normal(0, 0.2, len(x)))
+
+    result = hq.analyze(model, {"x": stats.norm()}, tol=0.05)
+    exact = stats.lognorm(np.hypot(1 / 2, 0.2))
+    # Noise of one SD everywhere would put 1.5% of the outputs below zero.
+    assert result.probability_outside(lower=0) == (0, pytest.approx(0, abs=0.005))
+    lower, upper = result.probability_outside(lower=0.3)
+    assert lower <= exact.cdf(0.3) <= upper
+
+
 def test_a_model_without_noise_has_none():
     assert hq.analyze(outlet, INPUTS, unseen=1).noise_variance == 0
     inputs = {"a": stats.randint(10, 30), "b": stats.randint(0, 10), "idle": stats.norm()}
@@ -64,6 +78,8 @@ def test_noise_beside_a_jump():
     result = hq.analyze(model, INPUTS, tol=0.04, unseen=0.01)
     assert result.noise_variance == pytest.approx(0.25, abs=result.error * 5.25)
     np.testing.assert_allclose(result.total_order, [1 / 5.25, 4 / 5.25, 0], atol=result.error)
+    lower, upper = result.probability_outside(upper=6.5)
+    assert lower <= stats.norm.sf(2.5 / 1.25**0.5) / 2 <= upper
 
 
 def test_noise_over_discrete_inputs_alone(tmp_path):

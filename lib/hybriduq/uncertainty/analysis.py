@@ -17,9 +17,10 @@ from hybriduq.threads import single_threaded
 from hybriduq.uncertainty._sampling.double_loop import sample
 from hybriduq.uncertainty._surrogate.explorer import LEAST_POINTS
 from hybriduq.uncertainty._surrogate.table_fit import given_runs
-from hybriduq.uncertainty.census import census, combinations
+from hybriduq.uncertainty.census import MOST_COMBINATIONS, census, combinations
 from hybriduq.uncertainty.default import default_method
 from hybriduq.uncertainty.failures import FailureLog
+from hybriduq.uncertainty.inputs import Ensemble
 from hybriduq.uncertainty.method import Estimate, Proposal, Runs
 from hybriduq.uncertainty.pem import pem
 from hybriduq.uncertainty.result import Result, conclude
@@ -169,6 +170,7 @@ class Analysis:
     """
 
     estimate: Estimate
+    _n_draws: int | None = None
 
     def __init__(
         self,
@@ -205,7 +207,10 @@ class Analysis:
         if method == "pem":
             self._method = pem(space, max_runs)
         elif countable:
-            self._method = census(space, tol, self.budget)
+            # A quick model's runs would go to the search, had it any other random input.
+            runs = min(blind_runs(unseen), self.budget) if defaults is QUICK_MODEL else 0
+            counted = _with_further_draws(inputs, space, runs)
+            self._method, self._n_draws = census(counted, tol, self.budget), counted.members
         elif method == "qmc":
             self._method = sample(space, tol, budget, blind_runs(unseen), generator)
         else:
@@ -223,7 +228,14 @@ class Analysis:
         """Return the result, with the outputs in the shapes of ``layout``."""
         n_runs = self.n_runs if self.fixes_count else self.n_runs + n_check_runs
         result = conclude(
-            self.estimate, self.log, layout, self.method, self.tol, n_runs, n_check_runs
+            self.estimate,
+            self.log,
+            layout,
+            self.method,
+            self.tol,
+            n_runs,
+            n_check_runs,
+            self._n_draws,
         )
         # No number of runs would take away the error that is due to failed ones.
         error = self.estimate.error
@@ -255,6 +267,15 @@ class Analysis:
 def seed_of(rng: int | np.random.Generator | None) -> int:
     """Return the seed from which an analysis can be started as often as it is needed."""
     return int(np.random.default_rng(rng).integers(2**63))
+
+
+def _with_further_draws(inputs: Mapping[str, Any], space: Space, runs: int) -> Space:
+    """Return discrete inputs whose sample of draws, if any, has grown to fill so many ``runs``."""
+    if space.ensemble is None or not space.has_draws:
+        return space
+    runs_per_draw = int(combinations(space)) // space.members
+    size = max(min(runs, MOST_COMBINATIONS) // runs_per_draw, space.members)
+    return Space({**inputs, space.variables[space.ensemble].name: Ensemble(size, is_sample=True)})
 
 
 def _check_options(method: str, tol: float, unseen: float, max_runs: int | None) -> None:

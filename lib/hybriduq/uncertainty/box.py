@@ -84,6 +84,8 @@ class Climb:
         The step lengths as fractions of the intervals, the longest first.
     slack
         A gain that is not worth pursuing.
+    short_step
+        The step length from which the search may end early. A narrow peak needs zero.
 
     Attributes
     ----------
@@ -97,11 +99,13 @@ class Climb:
         About how much more a goal might gain.
     """
 
-    def __init__(self, starts: Array, steps: Iterable[float], slack: float) -> None:
+    def __init__(
+        self, starts: Array, steps: Iterable[float], slack: float, short_step: float = SHORT_STEP
+    ) -> None:
         self.theta = starts[:0]
         self.values = np.empty((0, 0))
         self.doubt = np.inf
-        self._slack = slack
+        self._slack, self._short_step = slack, short_step
         self._row_of: dict[bytes, int] = {}
         self._search = self._points(starts, steps)
         self.wanted = next(self._search)
@@ -149,7 +153,7 @@ class Climb:
             left_waiting = hope[waiting].max(initial=0)
             unfinished = max(gained / 2, moves.lopsidedness.max() / 4, left_waiting)
             self.doubt = unfinished
-            if step <= SHORT_STEP and unfinished < self._slack:
+            if step <= self._short_step and unfinished < self._slack:
                 return
 
         # What still varies over the shortest step is sampling noise, which has its own error.

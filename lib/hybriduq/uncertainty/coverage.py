@@ -10,8 +10,8 @@ import numpy as np
 from scipy import special
 
 from hybriduq.uncertainty.levels import level_numbers
-from hybriduq.uncertainty.screening import FURTHEST, random_scores
-from hybriduq.uncertainty.space import Array, Space
+from hybriduq.uncertainty.screening import FURTHEST
+from hybriduq.uncertainty.space import Array, Space, sobol_scores
 
 #: The runs that are drawn.
 DRAWS = 2**13
@@ -36,8 +36,7 @@ class Coverage(NamedTuple):
 
 def coverage(space: Space, x: Array) -> Coverage:
     """Compare the rows ``x`` (n, n_inputs) with the inputs of ``space``."""
-    z, theta_scores = np.hsplit(random_scores(space, DRAWS, np.random.default_rng(0)), [space.d])
-    draws = space.physical(z, special.ndtr(theta_scores))
+    _, draws = space.runs_at(sobol_scores(DRAWS, space.d + space.k, np.random.default_rng(0)))
     # Rows that repeat one another's values, as those of a grid do, count once.
     continuous = [i for i in space.positions if space.names[i] not in space.levels]
     n_blind = float(max((len(np.unique(x[:, i])) for i in continuous), default=len(x)))

@@ -61,10 +61,15 @@ def _fields(result: Findings, table: str) -> tuple[dict[str, list[str]], dict[st
             labels["measure"] = [kinds[name in tied] for name in result.inputs]
     else:
         names, labels, bounded = ["mean", "sd", "variance"], {}, ["mean", "variance"]
-        sources = ["epistemic_variance"] * bool(result.intervals)
-        sources += ["network_variance"] * bool(np.any(result.network_variance))
-        names += ["aleatoric_variance", *sources] if sources else []
-        names += ["noise_variance"] * bool(np.any(result.noise_variance))
+        has_network = np.any(result.network_variance)
+        if result.intervals or has_network:
+            names.append("aleatoric_variance")
+        if result.intervals:
+            names.append("epistemic_variance")
+        if has_network:
+            names.append("network_variance")
+        if np.any(result.noise_variance):
+            names.append("noise_variance")
     fields = {name: getattr(result, name) for name in names}
     for name in bounded if result.intervals and result.method != "pem" else []:
         fields[f"{name}_lower"], fields[f"{name}_upper"] = getattr(result, f"{name}_bounds")
@@ -75,10 +80,15 @@ def _notes(result: Findings) -> list[str]:
     if result.method == "pem":
         status = "error unknown"
     elif result.tol == 0 or result.converged or result.method == "table":
-        status = f"error at most {result.error:.2g}"
+        status = f"error {result.error:.2g} (95% confidence)"
     else:
         status = f"not converged: the runs ended at error {result.error:.2g}, tol {result.tol:g}"
     notes = [f"Method {result.method}, {result.n_runs:,} runs, {status}.", *result.notes]
+    if result.draws_error:
+        notes.append(
+            f"The ensemble is a sample of draws, which adds an error of {result.draws_error:.2g} "
+            "(draws_error). Four times as many draws would halve it."
+        )
     if result.failures:
         notes.append(repr(result.failures))
     if result.method == "pem":

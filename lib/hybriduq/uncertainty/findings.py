@@ -60,9 +60,18 @@ class Findings:
 
         It covers the variance split and the bounds, allows for `failures` and for what is
         `uncovered`, and leaves out constant outputs. It assumes a finite fourth moment, and no
-        regime smaller than `unseen`. NaN for the PEM.
+        regime smaller than `unseen`. It leaves out `draws_error`. NaN for the PEM.
         """
         return float(self._estimate.error)
+
+    @property
+    def draws_error(self) -> float:
+        """A further error, in the units of `error`, if an `Ensemble` is only a sample of draws.
+
+        `error` is that of the result for these very draws. This is a 95% bound on how far they
+        differ from the distribution that they were drawn from. It is zero for a plain `Ensemble`.
+        """
+        return self._estimate.draws_error
 
     @property
     def unseen(self) -> float:
@@ -252,8 +261,9 @@ class Findings:
         if self._estimate.band is not None:
             beta = special.ndtri((1 + level) / 2)
             return self.band(beta, beta)
+        sd = np.sqrt(self._found.variance)
         with single_threaded():
-            return tuple(map(self._shaped, self._distribution.interval(level)))
+            return tuple(map(self._shaped, self._distribution.interval(level, sd)))
 
     def band(self, beta_aleatoric: float, beta_epistemic: float) -> tuple[Any, ...]:
         """Return the lower and upper edge of the PEM's band, Eq. 5 of paper 1.

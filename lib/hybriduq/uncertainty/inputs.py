@@ -95,7 +95,7 @@ class Ensemble:
     is_sample
         Whether the members are the first of an endless series of independent draws, so that the
         model takes higher indices too. `robust_optimum` then uses more of them if its probability
-        needs more.
+        needs more. `analyze` states their sampling error, as ``draws_error``.
     """
 
     size: int

@@ -112,11 +112,30 @@ class Estimate:
     failed: Share = NO_RUNS  #: how likely a run is to fail; `error` does not yet allow for that
     uncovered: float = 0.0  #: nor for the probability of inputs that a table does not reach
     notes: tuple[str, ...] = ()
+    draws_error: float = 0.0  #: of an ensemble that is a sample; `error` leaves it out
 
 
 Found = TypeVar("Found")
 #: Work that proposes runs, is told their results, and in the end returns what it found.
 Proposing = Generator[Proposal, Runs, Found]
+
+
+class Budget:
+    """The runs that are ``left``, to which each stage of a method is charged."""
+
+    def __init__(self, runs: int) -> None:
+        self.left = runs
+
+    def pay_for(self, stage: Proposing[Found]) -> Proposing[Found]:
+        """Pass on the proposals of a stage, and subtract what each answer has cost."""
+        try:
+            proposal = next(stage)
+            while True:
+                runs = yield proposal
+                self.left = max(self.left - runs.cost, 0)
+                proposal = stage.send(runs)
+        except StopIteration as finished:
+            return finished.value
 
 
 def answered(method: Proposing[Found], answer: Callable[[Proposal], Runs]) -> Found:

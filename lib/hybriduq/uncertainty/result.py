@@ -7,14 +7,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hybriduq.uncertainty import display
+from hybriduq.uncertainty.distribution import Draws
 from hybriduq.uncertainty.failures import FailureLog, harm_of_region
 from hybriduq.uncertainty.findings import Findings
 from hybriduq.uncertainty.method import Estimate
 from hybriduq.uncertainty.runs.calls import Layout
+from hybriduq.uncertainty.space import Space
 from hybriduq.uncertainty.statistics import feasible
 
 if TYPE_CHECKING:
     import pandas as pd
+
+#: The standard errors in `Result.draws_error`: 95% for the mean and the SD together.
+DRAWS_STANDARD_ERRORS = 2.25
 
 
 class Result(Findings):
@@ -80,8 +85,12 @@ def conclude(
     tol: float,
     n_runs: int,
     n_check_runs: int = 0,
+    n_draws: int | None = None,
 ) -> Result:
-    """Turn a method's estimate into a result, whose error allows for what no run could show."""
+    """Turn a method's estimate into a result, whose error allows for what no run could show.
+
+    ``n_draws`` is given if the method took more of an ensemble's draws than the inputs name.
+    """
     failures, distribution = log.summary(estimate.failed), estimate.distribution
     error, unknown = estimate.error + harm_of_region(estimate.uncovered), estimate.uncovered
     if failures:
@@ -96,6 +105,25 @@ def conclude(
         error=error,
         distribution=distribution and replace(distribution, unknown=unknown),
     )
+    if log.space.has_draws:
+        estimate = _allowing_for_draws(estimate, log.space, n_draws or log.space.members)
     positions = layout.unflatten(np.arange(sum(layout.sizes))[None])
     columns = {name: rows[0] for name, rows in positions.items()}
     return Result(method, tol, n_runs, n_check_runs, failures, log.space, estimate, columns)
+
+
+def _allowing_for_draws(estimate: Estimate, space: Space, n_draws: int) -> Estimate:
+    """Add what follows if the ensemble's members are only n draws from a distribution.
+
+    If they have the total index T, the standard error of the mean is at most √(T / n), in SDs. For
+    normal draws, so is that of the SD and of each index. And no number of runs finds a regime that
+    only other draws have.
+    """
+    share = np.nan_to_num(estimate.decomposition.statistics().total_order[space.ensemble])
+    distribution = estimate.distribution
+    return replace(
+        estimate,
+        draws_error=float(DRAWS_STANDARD_ERRORS * np.sqrt(share.max() / n_draws)),
+        n_blind=min(estimate.n_blind, n_draws),
+        distribution=distribution and replace(distribution, draws=Draws(n_draws, share)),
+    )

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import special
-from scipy.stats import qmc
 
 from hybriduq.uncertainty.method import Proposal, Proposing, Share
-from hybriduq.uncertainty.space import SOBOL_OFFSET, Array, Space, corners
+from hybriduq.uncertainty.space import Array, Space, corners, sobol_scores
 
 #: The chance of missing a regime whose probability is ``unseen``.
 RISK = 0.05
@@ -39,7 +38,7 @@ class Search(NamedTuple):
     n_blind: int
     resolution: float
     failed: Share  #: among the blind runs
-    cost: int
+    theta: Array  #: (n, k)
 
 
 def blind_runs(unseen: float) -> int:
@@ -59,20 +58,21 @@ def search(
     furthest = max(FURTHEST, -special.ndtri(TAIL_SHARE * unseen_after(n_blind)))
     aimed = _tails_and_corners(space, furthest, rng)[: int(AIMED_SHARE * budget)]
     n_blind = min(n_blind, budget - len(aimed))
-    blind = random_scores(space, n_blind, rng).clip(-furthest, furthest)
+    blind = sobol_scores(n_blind, space.d + space.k, rng).clip(-furthest, furthest)
 
-    z, theta_scores = np.hsplit(np.concatenate([blind, aimed]), [space.d])
-    x = space.physical(z, special.ndtr(theta_scores))
+    scores = np.concatenate([blind, aimed])
+    z, x = space.runs_at(scores)
     runs = yield Proposal(x, error)
     good, n_good = runs.good, int(runs.good[:n_blind].sum())
     failed = Share(1 - n_good / n_blind, n_blind)
-    return Search(z[good], x[good], runs.y[good], n_good, runs.resolution, failed, runs.cost)
+    theta = special.ndtr(scores[good, space.d :])
+    return Search(z[good], x[good], runs.y[good], n_good, runs.resolution, failed, theta)
 
 
-def random_scores(space: Space, n: int, rng: np.random.Generator) -> Array:
-    """Return n scrambled Sobol' points (n, d + k) as normal scores, of z and then of θ."""
-    points = qmc.Sobol(space.d + space.k, rng=rng).random_base2(int(n - 1).bit_length())
-    return special.ndtri(points[:n] + SOBOL_OFFSET)
+def random_runs(space: Space, n: int, rng: np.random.Generator) -> Array:
+    """Return n runs at random inputs, short of the far tails."""
+    _, x = space.runs_at(sobol_scores(n, space.d + space.k, rng).clip(-FURTHEST, FURTHEST))
+    return x
 
 
 def error_shown(predicted: Array, found: Search, mean: Array, sd: Array) -> Array:

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 from scipy import special, stats
+from scipy.stats import qmc
 
 from hybriduq.uncertainty.inputs import Choice, Ensemble, PBox, correlation_of
 from hybriduq.uncertainty.levels import (
@@ -57,8 +58,12 @@ class Variable:
     @cached_property
     def support(self) -> tuple[float, float]:
         """The least and the greatest value at any corner of its intervals."""
+        return self.range_within(np.inf)
+
+    def range_within(self, score: float) -> tuple[float, float]:
+        """Return the same for the values within a normal ``score``."""
         with np.errstate(all="ignore"):
-            ends = self.values(np.array([-np.inf, np.inf]), corners(len(self.intervals))[:, None])
+            ends = self.values(np.array([-score, score]), corners(len(self.intervals))[:, None])
         return float(ends.min()), float(ends.max())
 
     @property
@@ -77,7 +82,12 @@ class Variable:
         if self.source is None:
             return self._parameters(theta)["value"] + np.zeros_like(z)
 
-        probability = special.ndtr(np.where(np.isinf(z), z, np.minimum(z, HIGHEST_SCORE)))
+        z = np.where(np.isinf(z), z, np.minimum(z, HIGHEST_SCORE))
+        if (normal := self._normal_parameters(theta)) is not None:
+            # The usual case takes a tenth of the time this way. An invalid scale gives NaN.
+            loc, scale = normal.get("loc", 0), normal.get("scale", 1)
+            return loc + np.where(np.greater(scale, 0), scale, np.nan) * z
+        probability = special.ndtr(z)
         if isinstance(self.source, Ensemble):
             size = self.source.size
             return np.minimum(np.floor(probability * size), size - 1)
@@ -96,6 +106,14 @@ class Variable:
             return special.ndtri(self.source.cdf(values))
         z = np.linspace(-HIGHEST_SCORE, HIGHEST_SCORE, SCORE_TABLE)
         return np.interp(values, self.values(z, np.zeros(0)), z)
+
+    def _normal_parameters(self, theta: Array) -> dict[str, Any] | None:
+        """Return the parameters by name if this is scipy's ``norm``, or else None."""
+        if getattr(self.source, "family", None) is stats.norm:
+            return self._parameters(theta)
+        if isinstance(getattr(self.source, "dist", None), type(stats.norm)):
+            return dict(zip(["loc", "scale"], self.source.args, strict=False)) | self.source.kwds
+        return None
 
     def _parameters(self, theta: Array) -> dict[str, Any]:
         """Return the parameters by name, each interval at its fraction θ from low to high."""
@@ -130,6 +148,8 @@ class Space:
         The place of the `Ensemble` among the variables, or None.
     members
         The size of that ensemble, or 1.
+    has_draws
+        Whether its members are only a sample of draws.
     scattered
         The places of the variables that are random, apart from the ensemble.
     mixing
@@ -171,6 +191,7 @@ class Space:
             raise ValueError(f"Inputs {names} are all Ensembles; join their members into one.")
         self.ensemble = ensembles[0] if ensembles else None
         self.members = int(variables[ensembles[0]].source.size) if ensembles else 1
+        self.has_draws = any(variables[i].source.is_sample for i in ensembles)
         self.scattered = [i for i, v in enumerate(variables) if v.random and i != self.ensemble]
 
         correlation = correlation_of(inputs)[np.ix_(self.positions, self.positions)]
@@ -191,6 +212,11 @@ class Space:
         for i, variable in enumerate(self.variables):
             x[:, self.positions[i]] = variable.values(z[:, i], theta[..., self.owner == i])
         return x
+
+    def runs_at(self, scores: Array) -> tuple[Array, Array]:
+        """Return ``z`` and the model's inputs, from normal scores (n, d + k) of z and then of θ."""
+        z, theta_scores = np.hsplit(scores, [self.d])
+        return z, self.physical(z, special.ndtr(theta_scores))
 
     def scores(self, x: Array) -> Array:
         """Return the ``z`` (n, d) of the runs ``x``, for the plain distributions; else zero.
@@ -277,6 +303,8 @@ class Space:
             self._add_pbox(name, given)
         elif isinstance(given, Choice):
             self._add_levels(name, levels_of_choice(given))
+        elif isinstance(given, Levels):  # those of another Space
+            self._add_levels(name, given)
         elif hasattr(given, "ppf") or hasattr(given, "icdf"):
             self._add_distribution(name, given)
         elif not isinstance(given, tuple) and np.ndim(given) == 1:
@@ -355,6 +383,12 @@ class Space:
 def corners(k: int) -> Array:
     """Return the 2ᵏ corners of the box of k intervals, as rows of θ."""
     return np.array(list(itertools.product([0.0, 1.0], repeat=k)))
+
+
+def sobol_scores(n: int, dimensions: int, rng: np.random.Generator | int) -> Array:
+    """Return scrambled Sobol' points (n, dimensions) as standard normal scores."""
+    points = qmc.Sobol(dimensions, rng=rng).random_base2(int(n - 1).bit_length())
+    return special.ndtri(points[:n] + SOBOL_OFFSET)
 
 
 def _checked(variable: Variable) -> Variable:

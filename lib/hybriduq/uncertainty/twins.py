@@ -5,15 +5,22 @@ variance of the noise. The slight nudge lets a store keep both. It also shows th
 that repeats itself exactly, but stops at another iteration for the next input.
 
 Rounding gives twins the same outputs, and is read off the digits instead.
+
+Twins cost runs, so they are made only after a cheaper sign of noise, and are not always possible:
+
+- `runs.repeatability` repeats a run or two exactly, as a check. `Runs.noisy` says if they differed.
+- `_surrogate.averaging.first_signs_of_noise` makes four twins, if the first fit misses its runs.
+- `Twins` then measures how large the noise is.
+- `census` has no inputs to nudge, and repeats whole combinations instead.
+- A table cannot be run again, so `_surrogate.table_fit.noise_by_pattern` judges its residuals.
 """
 
 from dataclasses import replace
 
 import numpy as np
-from scipy import special
 
 from hybriduq.uncertainty.method import Estimate, KnownBounds, Proposal, Proposing, Runs
-from hybriduq.uncertainty.screening import FURTHEST, random_scores
+from hybriduq.uncertainty.screening import random_runs
 from hybriduq.uncertainty.space import Array, Space
 
 #: A twin lies this share of the way to another run.
@@ -41,12 +48,6 @@ def twins_of(space: Space, x: Array) -> Array:
         member = space.positions[space.ensemble]
         twins[:, member] = x[:, member]
     return twins
-
-
-def random_runs(space: Space, n: int, rng: np.random.Generator) -> Array:
-    """Return n runs at random inputs, short of the far tails."""
-    z, theta_scores = np.hsplit(random_scores(space, n, rng).clip(-FURTHEST, FURTHEST), [space.d])
-    return space.physical(z, special.ndtr(theta_scores))
 
 
 def rounding_variance(y: Array) -> Array:
@@ -99,7 +100,7 @@ class Twins:
             np.maximum(squares.var(axis=0), 2 * squares.mean(axis=0) ** 2) / self.n_pairs
         )
 
-    def doubt(self, whole: Array) -> float:
+    def error(self, whole: Array) -> float:
         """Return the error that the noise's own uncertainty causes, in outputs of this variance."""
         return STANDARD_ERRORS * float(np.max(self.standard_error / np.where(whole, whole, np.inf)))
 
@@ -107,7 +108,7 @@ class Twins:
         """Return how many more pairs would make that error a small part of ``tol``."""
         if self.n_pairs < LEAST_PAIRS:
             return LEAST_PAIRS
-        excess = self.doubt(whole) / (STANDARD_ERRORS * SHARE_OF_TOL * tol)
+        excess = self.error(whole) / (STANDARD_ERRORS * SHARE_OF_TOL * tol)
         return int(self.n_pairs * max(excess**2 - 1, 0))
 
     def measure(self, count: int, error: float) -> Proposing[Runs]:
@@ -127,11 +128,11 @@ class Twins:
         return spent
 
 
-def credit_noise(sampled: Estimate, noise: Array, doubt: float) -> Estimate:
+def credit_noise(sampled: Estimate, noise: Array, noise_error: float) -> Estimate:
     """Take the ``noise`` out of what sampling has credited to the inputs.
 
     Two runs that differ in one input also differ by their noise, so every total variance includes
-    it. ``doubt`` is added to the error.
+    it. ``noise_error`` is added to the error.
     """
     found, (lower, upper) = sampled.decomposition, sampled.box.bounds
     noise = np.clip(noise, 0, found.variance.clip(min=0))
@@ -149,5 +150,5 @@ def credit_noise(sampled: Estimate, noise: Array, doubt: float) -> Estimate:
         decomposition=found,
         box=KnownBounds((lower, upper), sampled.box.narrowing),
         noise=noise,
-        error=sampled.error + doubt + float(np.max((most - least) * has_indices)),
+        error=sampled.error + noise_error + float(np.max((most - least) * has_indices)),
     )

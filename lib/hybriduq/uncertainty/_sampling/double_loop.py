@@ -1,7 +1,8 @@
 """The sampling method: pick-freeze over the whole box, and an inner loop at each promising θ.
 
 1. Sample all inputs and θ together, which gives the moments, the indices and the variance split.
-2. With a box, search it for the θ at which any statistic is extreme, and start a sample at each.
+2. With a box, search it for the θ at which any statistic is extreme, and start a sample at each
+   (`promising`).
 3. Add rows wherever the error is still above tol (`race`).
 """
 
@@ -11,17 +12,10 @@ import numpy as np
 
 from hybriduq.uncertainty._sampling.blocks import Blocks
 from hybriduq.uncertainty._sampling.emphasis import Emphasis
+from hybriduq.uncertainty._sampling.promising import FEWEST_PLACES, search_box
 from hybriduq.uncertainty._sampling.race import FIRST_ROWS, FLOOR, Race
 from hybriduq.uncertainty._sampling.sampler import Sample, Sampler
-from hybriduq.uncertainty.box import (
-    LEADERS,
-    Climb,
-    both_sides,
-    cover,
-    narrowing_of,
-    pinched,
-    scan_points,
-)
+from hybriduq.uncertainty.box import LEADERS, both_sides, cover, narrowing_of, pinched
 from hybriduq.uncertainty.distribution import Distribution, stored
 from hybriduq.uncertainty.method import Estimate, KnownBounds, Proposal, Proposing, Share
 from hybriduq.uncertainty.space import Array, Space
@@ -30,19 +24,12 @@ from hybriduq.uncertainty.twins import Twins, credit_noise, rounding_variance
 
 #: The fewest and the most independent sequences.
 FEWEST_SEQUENCES, SEQUENCES = 4, 16
-#: The fewest and the most θ that are sampled to the full accuracy.
-FEWEST_PLACES, MOST_PLACES = 4, 192
 #: The shares of the remaining runs that a stage may take, so that the later ones get theirs.
 SMALL_SHARE, LARGE_SHARE = 1 / 6, 1 / 3
-#: The inner points of the first scan of the box, and the search's steps. With nothing random a
-#: try costs one run, so there can be many more.
-SCAN, STEPS = 4, 0.5 ** np.arange(12)
-SCAN_IF_CERTAIN, STEPS_IF_CERTAIN = 128, (2 / 3) ** np.arange(18)
-#: The search compares θ on the same rows, so most of the noise cancels. It takes this share of the
-#: rows that bring the overall error to twice tol.
-SEARCH_ROWS = 1 / 8
 #: Gains below this share of tol, or below this much, are not pursued.
 SLACK_SHARE, LEAST_SLACK = 1 / 8, 1e-4
+#: The most θ whose outputs are kept for quantiles though no edge of the band is extreme there.
+OTHER_PLACES = 8
 
 
 def least_runs(space: Space) -> int:
@@ -57,10 +44,12 @@ def sample(
     n_blind: int,
     rng: np.random.Generator,
     emphasis: Emphasis | None = None,
+    suspects: Array | None = None,
 ) -> Proposing[Estimate]:
     """Sample until the error meets ``tol``, or the ``budget`` of runs ends.
 
     The sample starts with at least ``n_blind`` independent points, which are its runs A and B.
+    ``suspects`` are the `Anomalies.theta` that earlier runs have shown, if there were any runs.
     """
     sequences = _affordable_sequences(space, budget)
     sampler = Sampler(space, budget, sequences, rng, emphasis)
@@ -71,18 +60,19 @@ def sample(
     first_rows = max(2 ** full_rows.bit_length(), FIRST_ROWS)
     yield from race.start(int(SMALL_SHARE * budget) if space.k else budget, first_rows)
     twins = yield from _measure_noise(race, tol or 1 / np.sqrt(budget), rng)
-    noise_doubt = twins.doubt(race.decomposition().variance)
+    noise_error = twins.error(race.decomposition().variance)
 
     # 2. The search of the box.
-    search_doubt = 0.0
+    search_error = 0.0
     if space.k:
         yield from race.run(2 * tol, int(SMALL_SHARE * sampler.spare))
-        search_doubt = yield from _search_box(race, max(SLACK_SHARE * tol, LEAST_SLACK))
+        slack, runs = max(SLACK_SHARE * tol, LEAST_SLACK), int(LARGE_SHARE * sampler.spare)
+        search_error = yield from search_box(race, suspects, slack, runs)
         narrowing = yield from _narrowing(race)
 
-    # 3. The race, for what those two doubts leave of tol.
-    aim = max(tol - search_doubt - noise_doubt, tol / 2)
-    error = search_doubt + (yield from race.run(aim, sampler.spare))
+    # 3. The race, for what those two errors leave of tol.
+    aim = max(tol - search_error - noise_error, tol / 2)
+    error = search_error + (yield from race.run(aim, sampler.spare))
 
     found = race.decomposition()
     if space.k:
@@ -96,9 +86,9 @@ def sample(
     if sampler.first.noisy and not twins.n_pairs:
         # No runs were left for twins. Noise is in every total and in no first-order variance.
         noise = np.min(found.total - found.first, axis=0).clip(min=0)
-        noise_doubt = np.max(noise / np.where(sampler.constant, np.inf, found.variance))
+        noise_error = np.max(noise / np.where(sampler.constant, np.inf, found.variance))
     estimate = summary(race, error, box, shown)
-    return credit_noise(estimate, noise, noise_doubt) if noise.any() else estimate
+    return credit_noise(estimate, noise, noise_error) if noise.any() else estimate
 
 
 def summary(race: Race, error: float, box: KnownBounds, shown: list[Sample]) -> Estimate:
@@ -106,6 +96,10 @@ def summary(race: Race, error: float, box: KnownBounds, shown: list[Sample]) -> 
     found, largest = race.decomposition(), race.largest
     n_blind = 2 * race.sampler.sequences * largest.rows
     kept = [np.concatenate(each.kept, axis=1) for each in shown]
+    # A probability may also be extreme at another θ. The few rows there would make every bound
+    # wide, so they count as they are, as one sequence.
+    others = [np.concatenate(each.kept, axis=1) for each in race.places if each not in shown]
+    kept += [y.reshape(1, -1, y.shape[-1]) for y in others[:OTHER_PLACES]]
     return Estimate(
         decomposition=found,
         second=race.of_indices[0].interactions(),
@@ -145,43 +139,6 @@ def _measure_noise(race: Race, tol: float, rng: np.random.Generator) -> Proposin
         variance, runs = race.decomposition().variance, int(SMALL_SHARE * sampler.spare)
         sampler.spare -= yield from twins.refine(variance, tol, runs, sampler.error)
     return twins
-
-
-def _search_box(race: Race, slack: float) -> Proposing[float]:
-    """Enter the θ that may hold an extreme in the race, and return what the search may miss."""
-    sampler, k = race.sampler, race.space.k
-    blocks = Blocks(race.space, over_box=False)
-    cost = sampler.cost(blocks)  # of one row at one θ
-    runs = int(LARGE_SHARE * sampler.spare)
-    reserve = sampler.spare - runs
-
-    is_certain = blocks.width == 1
-    scan, steps = (SCAN_IF_CERTAIN, STEPS_IF_CERTAIN) if is_certain else (SCAN, STEPS)
-    most_starts = max(runs // (2 * cost), FEWEST_PLACES)
-    starts = scan_points(k, scan)[:most_starts]
-
-    # A step tries every interval from each leader: one way from a corner, and both from inside.
-    # In return, a search usually ends after half of its steps.
-    likely_tries = len(starts) + len(steps) * k * min(2**k, LEADERS)
-    wanted_rows = 1 if is_certain else max(SEARCH_ROWS * race.largest.rows, FIRST_ROWS)
-    rows = int(np.clip(runs // (cost * likely_tries), 1, wanted_rows))
-
-    search = Climb(starts, steps, slack)
-    tried: list[Sample] = []
-    while len(search.wanted):
-        next_runs = len(search.wanted) * rows * cost
-        if tried and next_runs > sampler.spare - reserve:
-            break
-        places = [Sample(blocks, theta) for theta in search.wanted]
-        yield from sampler.grow((place, rows) for place in places)
-        tried += places
-        by_place = race.criteria(places).rows().swapaxes(0, 1)
-        search.tell(both_sides(by_place))
-
-    # Noise may have ranked the starts wrongly, so they all stay in the race.
-    picks, missed = cover(search.values, slack, MOST_PLACES)
-    race.places = [tried[i] for i in sorted({*range(len(starts)), *picks})]
-    return search.doubt + missed
 
 
 def _narrowing(race: Race) -> Proposing[Array]:

@@ -36,7 +36,7 @@ class RowProposal(Proposal):
     weights: Array  #: (n,), those of the runs' rows
     #: (n,), uniform numbers. The same row has the same ones at every θ, so that the luck of the
     #: picks cancels in comparisons too.
-    lots: Array
+    uniforms: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +136,7 @@ class Request(NamedTuple):
     sample: Sample
     x: Array  #: the model's inputs, block after block
     weights: Array  #: (len(x),)
-    lots: Array  #: (len(x),)
+    uniforms: Array  #: (len(x),)
 
 
 class Sampler:
@@ -175,7 +175,7 @@ class Sampler:
         size = 2 * (space.d + space.k) + bool(emphasis)
         self._engines = [qmc.Sobol(size, rng=child) for child in rng.spawn(sequences)]
         self._points = np.empty((sequences, 0, size))
-        self._seed_of_lots = int(rng.integers(2**63))
+        self._seed_of_uniforms = int(rng.integers(2**63))
 
     def cost(self, blocks: Blocks) -> int:
         """Return the runs in one row of every sequence. Without randomness, one run serves all."""
@@ -212,8 +212,8 @@ class Sampler:
         if self.emphasis and blocks.width > 1:
             a, b, weights = self.emphasis.move(blocks, a, b, picker=points[:, end])
         x = blocks.runs(a, b, sample.theta)
-        lots = np.random.default_rng([self._seed_of_lots, start]).random(len(x))
-        return Request(sample, x, np.tile(weights, blocks.width), lots)
+        uniforms = np.random.default_rng([self._seed_of_uniforms, start]).random(len(x))
+        return Request(sample, x, np.tile(weights, blocks.width), uniforms)
 
     def _rows(self, start: int, stop: int) -> Array:
         """Return the points of some rows, one sequence after another."""
@@ -229,8 +229,8 @@ class Sampler:
     def _run(self, batch: list[Request]) -> Proposing[None]:
         """Propose the runs of a batch at once, and give each sample its own."""
         _, *fields = zip(*batch, strict=True)
-        x, weights, lots = map(np.concatenate, fields)
-        runs = yield RowProposal(x, self.error, weights=weights, lots=lots)
+        x, weights, uniforms = map(np.concatenate, fields)
+        runs = yield RowProposal(x, self.error, weights=weights, uniforms=uniforms)
         self.spare = max(self.spare - runs.cost, 0)
         if not self.first.y.size:
             good = np.flatnonzero(runs.good)[:FIRST_RUNS]

@@ -14,19 +14,22 @@ are drawn there more often (`emphasis`), which keeps their number from growing a
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from hybriduq.uncertainty._sampling.blocks import Blocks
 from hybriduq.uncertainty._sampling.double_loop import least_runs, sample
 from hybriduq.uncertainty._sampling.emphasis import Emphasis
 from hybriduq.uncertainty._sampling.sampler import EstimatedRuns, RowProposal
-from hybriduq.uncertainty._stand_in.stand_in import Scales, StandIn, harm
+from hybriduq.uncertainty._stand_in.stand_in import Scales, StandIn, variance_error
 from hybriduq.uncertainty._surrogate.basis import Rescaling
+from hybriduq.uncertainty.anomalies import find_anomalies
+from hybriduq.uncertainty.distribution import stored
+from hybriduq.uncertainty.emulator import Emulator, Scatter
 from hybriduq.uncertainty.method import Estimate, Proposal, Proposing, Runs, constant_outputs
-from hybriduq.uncertainty.screening import Search, random_scores
+from hybriduq.uncertainty.screening import Search
 from hybriduq.uncertainty.space import Array, Space
 
 #: The fewest and the most points at which the stand-in is asked in a round. Between the two, they
@@ -37,13 +40,16 @@ THETA_STRETCH = 2
 #: The most rounds of learning. Each takes this share of the runs that sampling would take then,
 #: within the limits, and no more than the last share of the runs that are left.
 ROUNDS, ROUND_SHARE, ROUND_RUNS, SPARE_SHARE = 8, 1 / 12, (48, 500), 1 / 8
+#: Experts are good enough once their error is this share of the mean doubt, which then comes from
+#: elsewhere, or is below this many SDs, which costs next to no runs.
+AIM_SHARE, LEAST_AIM = 0.1, 3e-4
 #: This share of the mean doubt is added to every run's, in case the doubt itself is wrong.
 DEFENCE = 0.3
 #: Student's t of the sample's error, and the least kurtosis that its size is planned for.
 STUDENT, LEAST_KURTOSIS = 2.8, 2
 #: π is at least this times the doubt over the kurtosis. One run's correction then moves a result by
 #: about a fortieth of tol, so the error rests on many corrections and not on a lucky few.
-LEAST_CARE = 0.2
+LEAST_RATE = 0.2
 #: The fewest independent points of the sample, and the fewest runs of the model in each batch.
 LEAST_POINTS, LEAST_RUNS = 2**13, 24
 #: If the model would answer more than this share of the sample, it answers all.
@@ -61,6 +67,8 @@ PLANNED_SHARE = 0.8
 #: Weighted rows are less evenly spread than plain ones, and slower to draw. They are used if they
 #: promise to be this many times fewer.
 LEAST_SAVING = 2
+#: An answer of the stand-in takes about as long as this many terms of a polynomial.
+WORK_OF_ANSWER = 128
 
 
 class Survey(NamedTuple):
@@ -89,13 +97,11 @@ class Plan(NamedTuple):
 class Assistant:
     """Learns a stand-in from a ``search`` and earlier runs ``x`` and ``y``, and samples with it.
 
-    Attributes
-    ----------
-    spare
-        What is left of the ``budget`` of runs.
+    It makes at most ``budget`` runs. ``suspects`` are as for `sample`.
     """
 
     _stand_in: StandIn
+    _mean_doubt: float
 
     def __init__(
         self,
@@ -103,17 +109,19 @@ class Assistant:
         search: Search,
         x: Array,
         y: Array,
+        suspects: Array | None,
         budget: int,
         rng: np.random.Generator,
     ) -> None:
         self.space, self.spare, self.rng = space, budget, rng
         self._search, self._x, self._y = search, [search.x, x], [search.y, y]
+        self._suspects = suspects
         self._width = Blocks(space, over_box=True).width
         self._misfit = np.zeros(y.shape[1])
-        #: The mean square of the harm over the doubt, at runs that the stand-in had not seen.
+        #: The mean square of the `variance_error` over the doubt, at runs that were new to it.
         self._underrating = 1.0
 
-    def estimate(self, tol: float, error: float) -> Proposing[Estimate]:
+    def estimate(self, tol: float, error: float, is_noisy: bool) -> Proposing[Estimate]:
         """Learn while that saves runs, and then sample until the ``error`` so far meets ``tol``."""
         # With tol=0, plan for the error of a plain sample whose every run gave a whole row.
         aim = tol or 1 / np.sqrt(self.spare)
@@ -135,30 +143,36 @@ class Assistant:
             if LEAST_SAVING * weighted.answers <= plan.answers:
                 plan = weighted
             if estimate := (yield from self._sample(plan, tol, restarts < RESTARTS)):
-                return estimate
+                return self._completed(estimate, plan, tol, is_noisy)
             restarts += 1
             survey = self._fit(self._stand_in, plan.answers)
             plan = self._plan(survey, aim)
-        budget, self.spare = self.spare, 0
-        return (yield from sample(self.space, tol, budget, LEAST_POINTS, self.rng))
+        return (
+            yield from sample(
+                self.space, tol, self.spare, LEAST_POINTS, self.rng, suspects=self._suspects
+            )
+        )
 
     def _fit(self, previous: StandIn | None, n_answers: float) -> Survey:
         """Fit the stand-in to all runs so far, and ask it about random ones."""
         x, y = np.concatenate(self._x), np.concatenate(self._y)
         n = min(CANDIDATE_VALUES / max(y.shape[1], self.space.d), CANDIDATE_SHARE * n_answers)
         n = int(np.clip(n, *CANDIDATES))
-        z, theta_scores = np.hsplit(random_scores(self.space, n, self.rng), [self.space.d])
-        candidates = self.space.physical(z, special.ndtr(THETA_STRETCH * theta_scores))
+        scores = self.rng.standard_normal((n, self.space.d + self.space.k))
+        scores[:, self.space.d :] *= THETA_STRETCH
+        z, candidates = self.space.runs_at(scores)
 
         constant = constant_outputs(y, self._search.resolution)
         if previous and np.array_equal(constant, previous.scales.sd == 0):
             scales = previous.scales
         else:
             scales, previous = _scales(self.space, candidates, self._search, y, constant), None
-        self._stand_in = StandIn(scales, x, y, previous, self.rng)
+        aim = max(AIM_SHARE * self._mean_doubt, LEAST_AIM) if previous else LEAST_AIM
+        self._stand_in = StandIn(scales, x, y, previous, aim, self.rng)
 
         predicted, doubt = self._stand_in(candidates)
-        floor = DEFENCE * doubt.mean() + np.finfo(np.float32).eps
+        self._mean_doubt = float(doubt.mean())
+        floor = DEFENCE * self._mean_doubt + float(np.finfo(np.float32).eps)
         u = scales.standardised(predicted)
         squares = (u - u.mean(axis=0)) ** 2
         variances = squares.mean(axis=0).clip(floor)
@@ -170,8 +184,8 @@ class Assistant:
         picks = self.rng.choice(len(chances), count, replace=False, p=chances)
         runs = yield Proposal(survey.x[picks], error, exchangeable=True)
         predicted, doubt = self._stand_in(runs.x)
-        harms = self._record(runs, predicted)
-        self._underrating = np.mean((harms / (doubt + survey.floor)) ** 2)
+        errors = self._record(runs, predicted)
+        self._underrating = np.mean((errors / (doubt + survey.floor)) ** 2)
 
     def _plan(self, survey: Survey, tol: float, emphasis: Emphasis | None = None) -> Plan:
         """Return the size of the sample that ``tol`` needs, and the model's part in it."""
@@ -185,8 +199,8 @@ class Assistant:
         rows = max((STUDENT / tol) ** 2 * (kurtosis - 1) / 4, LEAST_POINTS / 2)
 
         # At this gain, the corrections add about as much variance as the sample has anyway.
-        care = max(self._underrating * survey.doubt.mean() / variance, LEAST_CARE)
-        gain = care / (kurtosis * variance)
+        rate = max(self._underrating * survey.doubt.mean() / variance, LEAST_RATE)
+        gain = rate / (kurtosis * variance)
         # A run of the weight w is drawn 1 / w times as often as in the survey.
         share = np.average(np.minimum(gain * survey.doubt * weights, 1), weights=1 / weights)
         # A stand-in that misses the share ρ of the variance multiplies a row's variance by
@@ -195,7 +209,7 @@ class Assistant:
         return Plan(emphasis, survey.floor, gain, share, missed, self._width * rows, variance)
 
     def _record(self, runs: Runs, predicted: Array) -> Array:
-        """Keep runs for the next fit, and return the `harm` of the stand-in's errors at them."""
+        """Keep runs for the next fit, and return the stand-in's `variance_error` at them."""
         good = runs.good
         self._x.append(runs.x[good])
         self._y.append(runs.y[good])
@@ -204,7 +218,7 @@ class Assistant:
             self._misfit = np.median(np.abs(runs.y - predicted)[good], axis=0)
         y = np.where(good[:, None], runs.y, predicted)
         u, true_u = map(self._stand_in.scales.standardised, (predicted, y))
-        return harm(u, true_u - u).max(axis=1)
+        return variance_error(u, true_u - u).max(axis=1)
 
     def _effort(self, plan: Plan, tol: float) -> tuple[float, int, bool]:
         """Return a factor on every π, the most answers, and whether the runs allow the plan."""
@@ -221,51 +235,117 @@ class Assistant:
         factor = min(wanted, affordable) if tol else affordable
         factor = max(factor, min(plan.least_share / plan.share, 1))
         answers = min(runs / (factor * plan.share), most)
-        return factor, int(max(answers, least_runs(self.space))), affordable > 1
+        least = least_runs(self.space) if tol else max(least_runs(self.space), self.spare)
+        return factor, int(max(answers, least)), affordable > 1
 
     def _sample(self, plan: Plan, tol: float, may_restart: bool) -> Proposing[Estimate | None]:
         """Answer the proposals of the sampling method. Return None if it should start again."""
-        factor, budget, is_affordable = self._effort(plan, tol)
-        method = sample(self.space, tol, budget, LEAST_POINTS, self.rng, plan.emphasis)
+        factor, most_answers, is_affordable = self._effort(plan, tol)
+        method = sample(
+            self.space, tol, most_answers, LEAST_POINTS, self.rng, plan.emphasis, self._suspects
+        )
         proposal, answered, added_variance, n_blind = next(method), 0, 0.0, 0.0
         while True:
+            n = len(proposal.x)
             if isinstance(proposal, RowProposal):
-                weights, lots = proposal.weights, proposal.lots
+                weights, uniforms = proposal.weights, proposal.uniforms
             else:
-                weights, lots = np.ones(len(proposal.x)), self.rng.random(len(proposal.x))
+                weights, uniforms = np.ones(n), self.rng.random(n)
             y, doubt = self._stand_in(proposal.x)
-            chance = factor * plan.gain * (doubt + plan.floor) * weights
-            chance = np.minimum(chance * max(1, LEAST_RUNS / chance.sum()), 1)
-            chance *= min(1, PLANNED_SHARE * self.spare / chance.sum())
-            picks = np.flatnonzero(lots < chance)[: self.spare]
-            answered += len(chance)
+
+            planned = factor * plan.gain * (doubt + plan.floor) * weights
+            if tol:
+                picks, chance = _picked_by_chance(planned, uniforms, self.spare)
+            else:  # every run is to be spent, so each proposal gets its share of those left
+                share = n / max(most_answers - answered, n)
+                count = min(max(int(np.ceil(share * self.spare)), LEAST_RUNS), self.spare)
+                picks, chance = _picked_by_priority(planned, uniforms, count)
+            answered += n
             # Only the runs A and B are independent, and no place is checked less than this.
-            n_blind += np.min(chance / weights) * len(chance) * 2 / self._width
+            n_blind += np.min(chance / weights) * n * 2 / self._width
 
             chance, predicted = chance[picks], y[picks]
             if len(picks):
                 runs = yield Proposal(proposal.x[picks], proposal.error)
-                harms = weights[picks] * self._record(runs, predicted)
-                added_variance += np.sum((harms / chance) ** 2 * (1 - chance))
+                errors = weights[picks] * self._record(runs, predicted)
+                added_variance += np.sum((errors / chance) ** 2 * (1 - chance))
                 y[picks[runs.good]] = runs.y[runs.good]  # a failed run keeps the prediction
 
-            # Four of a row's runs enter an index, each with about a quarter of its harm.
-            rows = max(answered, min(2 * plan.answers, budget)) / self._width
-            added_error = STUDENT * np.sqrt(added_variance) / (4 * plan.variance * rows)
+            n_answers = max(answered, min(2 * plan.answers, most_answers))
+            added_error = self._added_error(added_variance, n_answers, plan)
             if may_restart and is_affordable and added_error > tol > 0:
                 return None
 
             correction = y[picks] - predicted
             resolution = self._search.resolution
+            answer = EstimatedRuns(
+                proposal.x, y, resolution, picks=picks, correction=correction, chance=chance
+            )
             try:
-                proposal = method.send(
-                    EstimatedRuns(
-                        proposal.x, y, resolution, picks=picks, correction=correction, chance=chance
-                    )
-                )
+                proposal = method.send(answer)
             except StopIteration as finished:
-                distribution = replace(finished.value.distribution, misfit=self._misfit)
-                return replace(finished.value, distribution=distribution, n_blind=n_blind)
+                return replace(finished.value, n_blind=n_blind)
+
+    def _added_error(self, added_variance: float, n_answers: float, plan: Plan) -> float:
+        """Return the error that the corrections so far leave in a sample of ``n_answers``.
+
+        ``added_variance`` is Σ (error / π)² (1 - π) over them. Four of a row's runs enter an index,
+        each with about a quarter of its error.
+        """
+        rows = n_answers / self._width
+        return STUDENT * np.sqrt(added_variance) / (4 * plan.variance * rows)
+
+    def _completed(self, estimate: Estimate, plan: Plan, tol: float, is_noisy: bool) -> Estimate:
+        """Add the stand-in's misfit, its search of the box, and the noise that its answers lack."""
+        assert estimate.distribution is not None
+        distribution = replace(estimate.distribution, misfit=self._misfit)
+        blind = slice(self._search.n_blind)
+        predicted, _ = self._stand_in(self._search.x[blind])
+        residuals = self._search.y[blind] - predicted
+
+        if is_noisy:  # the model's own answers have their noise already
+            lacking = Scatter(predicted, residuals * np.sqrt(1 - min(plan.share, MOST_SHARE)))
+            samples = [lacking.added_to(y, slice(None)) for y in distribution.samples(slice(None))]
+            distribution = replace(distribution, samples=partial(stored, samples))
+        if not self.space.k:
+            return replace(estimate, distribution=distribution)
+
+        scatter = Scatter(predicted, residuals) if is_noisy else None
+        emulator = Emulator(self.space, partial(_predict, self._stand_in), WORK_OF_ANSWER, scatter)
+        distribution = replace(distribution, at_extremes=emulator.at_extremes)
+        error = estimate.error
+        if error > tol:  # the runs have ended, and too few may have corrected a bias at some θ
+            sd = np.where(self._stand_in.scales.sd > 0, self._stand_in.scales.sd, np.inf)
+            error = max(error, find_anomalies(self._search.theta[blind], residuals / sd).bias)
+        return replace(estimate, distribution=distribution, error=error)
+
+
+def _picked_by_chance(planned: Array, uniforms: Array, spare: int) -> tuple[Array, Array]:
+    """Return the runs that go to the model, and every run's π.
+
+    π = min(c × ``planned``, 1). The factor c is one, unless that would give fewer than
+    `LEAST_RUNS`, or take nearly all of the ``spare`` runs.
+    """
+    chance = np.minimum(planned * max(1, LEAST_RUNS / planned.sum()), 1)
+    chance *= min(1, PLANNED_SHARE * spare / chance.sum())
+    return np.flatnonzero(uniforms < chance)[:spare], chance
+
+
+def _picked_by_priority(planned: Array, uniforms: Array, count: int) -> tuple[Array, Array]:
+    """Return the same, for the c at which exactly ``count`` runs are picked.
+
+    That c is the one at which the next run would just be picked. It does not depend on a picked
+    run's own uniform number, so the estimate stays unbiased. This is priority sampling.
+    """
+    if count >= len(planned):
+        return np.arange(len(planned)), np.ones(len(planned))
+    needed = uniforms / planned
+    order = np.argpartition(needed, count)
+    return np.sort(order[:count]), np.minimum(needed[order[count]] * planned, 1)
+
+
+def _predict(stand_in: StandIn, z: Array, x: Array, outputs: slice) -> Array:
+    return stand_in(x).y[:, outputs]
 
 
 def _scales(space: Space, x: Array, search: Search, y: Array, constant: Array) -> Scales:

@@ -2,7 +2,8 @@
 
 The runs are first sorted into regimes, at the gaps in their outputs. `networks.Boundary` learns
 where each jump lies, and `networks.Experts` learn the outputs within each regime. Every network is
-trained three times from different starts, and their disagreement is the doubt.
+trained three times from different starts, and their disagreement is the doubt: an estimate of how
+much a prediction's error changes that run's share of the variance.
 """
 
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from hybriduq.uncertainty._stand_in.networks import Boundary, Experts, single_precision, train
+from hybriduq.uncertainty._stand_in.learning import train_boundary, train_experts
+from hybriduq.uncertainty._stand_in.networks import Boundary, Experts, single_precision
 from hybriduq.uncertainty._surrogate.basis import Rescaling
 from hybriduq.uncertainty.space import Array
 
-#: The networks that are trained for each job.
+#: The networks that are trained for each job. `_median_and_half_range` is written for three.
 PANEL_SIZE = 3
-#: A gap this wide in an output's compressed values marks a jump. At most this many are followed.
+#: A gap this wide in the asinh of an output's SDs marks a jump. At most this many are followed.
 JUMP, MOST_JUMPS = 0.5, 3
 #: A panel is trained on this many outputs, and a regime has at most this many panels. The
 #: other outputs reuse their features.
@@ -33,8 +35,18 @@ ITERATIONS, FRESH = 20, 3
 USUAL_JACOBIAN = 200_000
 #: The ridge penalty of the outputs that reuse features.
 RIDGE = 1e-6
-#: How far predictions may pass the range of the runs, in compressed values.
+#: How far predictions may pass the range of the runs, in the asinh of SDs.
 OVERSHOOT = 0.5
+#: Outputs are fitted as they are up to about this many SDs, so that sums of kinks stay sums.
+#: Beyond that they are compressed, as a logarithm does to heavy tails.
+LINEAR_RANGE = 5
+#: The ``slope_scale`` at which a fresh boundary finds its shape, and that at which it is pruned.
+SHAPING, PRUNING = 3, 0.3
+#: A boundary's score is counted in units that put this many runs within one unit of it. So the
+#: doubt reaches as far as the runs leave room, however steep the fit has made the score.
+DOUBTFUL_RUNS = 12
+#: A boundary that puts more runs than this on the wrong side has dropped a plane that it needs.
+MOST_WRONG = 8
 #: The runs that are predicted together, so that they stay in the cache: at most the first number,
 #: and with at most the second number of output values.
 CHUNK, CHUNK_VALUES = 8192, 2**16
@@ -64,10 +76,10 @@ class Prediction(NamedTuple):
     """The stand-in's answer to n runs."""
 
     y: Array  #: (n, m)
-    doubt: Array  #: (n,), the likely `harm` of its error
+    doubt: Array  #: (n,), the likely `variance_error` of its error
 
 
-def harm(predicted: Array, error: Array) -> Array:
+def variance_error(predicted: Array, error: Array) -> Array:
     """Return about how much an error changes a run's share of the variance, both in SDs."""
     return np.abs(error) * (1 + np.abs(predicted) + np.abs(error))
 
@@ -79,7 +91,7 @@ class Panel(NamedTuple):
     members: list[Experts]  #: none before the first training
 
     def trained(
-        self, t: Array, g: Array, errors: Array, effort: float, rng: np.random.Generator
+        self, t: Array, g: Array, errors: Array, effort: float, aim: float, rng: np.random.Generator
     ) -> "Panel":
         """Return the panel after more training on ``g`` (m, n), whose ``errors`` it had."""
         misfit = np.abs(errors[self.outputs]).max(axis=0)
@@ -91,7 +103,7 @@ class Panel(NamedTuple):
             targets = g[np.ix_(self.outputs, runs)]
             start = self.members[number] if self.members else Experts.initial(len(t), targets, rng)
             iterations = _iterations(start, targets.size, effort if self.members else FRESH)
-            members.append(train(start, t.take(runs, axis=1), targets, iterations))
+            members.append(train_experts(start, t.take(runs, axis=1), targets, iterations, aim))
         return Panel(self.outputs, members)
 
 
@@ -119,45 +131,73 @@ class Predictor:
 
 
 class Regime:
-    """The experts of one regime, fitted to compressed outputs ``g`` (m, n) at ``t`` (d, n)."""
+    """The experts of one regime, fitted to standardised outputs ``u`` (m, n) at ``t`` (d, n)."""
 
     panels: list[Panel]
 
     def __init__(
-        self, t: Array, g: Array, previous: "Regime | None", rng: np.random.Generator
+        self, t: Array, u: Array, previous: "Regime | None", aim: float, rng: np.random.Generator
     ) -> None:
-        self._lowest = np.float32(g.min(axis=1, keepdims=True) - OVERSHOOT)
-        self._highest = np.float32(g.max(axis=1, keepdims=True) + OVERSHOOT)
-        self.typical = np.sinh(np.median(g, axis=1))
+        g = _compressed(u)
+        lowest = np.sinh(np.arcsinh(u.min(axis=1, keepdims=True)) - OVERSHOOT)
+        highest = np.sinh(np.arcsinh(u.max(axis=1, keepdims=True)) + OVERSHOOT)
+        self._limits = _compressed(np.array([lowest, highest], dtype=np.float32))
+        self.typical = np.median(u, axis=1)
         if previous:
-            errors = previous(t)[0] - np.sinh(g)
+            errors = previous(t)[0] - u
             panels = previous.panels + _for_neglected(previous.panels, errors)
         else:
             errors = g - g.mean(axis=1, keepdims=True)
             panels = [Panel(_most_distinct(errors), [])]
 
         effort = 1 / np.sqrt(len(panels))
-        self.panels = [each.trained(t, g, errors, effort, rng) for each in panels]
+        self.panels = [each.trained(t, g, errors, effort, aim, rng) for each in panels]
         self._predictors = [Predictor(self.panels, i, t, g) for i in range(PANEL_SIZE)]
 
     def __call__(self, t: Array) -> tuple[Array, Array]:
         """Return the standardised outputs (m, n), and their doubt (n,)."""
         t = t.astype(np.float32)
-        first, second, third = (
-            predict(t).clip(self._lowest, self._highest) for predict in self._predictors
-        )
-        lesser, greater = np.minimum(first, second), np.maximum(first, second)
-        median = np.maximum(lesser, np.minimum(greater, third))
-        half_range = (np.maximum(greater, third) - np.minimum(lesser, third)) / 2
-        # These are sinh and its slope. numpy's own take ten times as long on many processors.
-        rising = np.exp(median) / 2
-        falling = 1 / (4 * rising)
-        u, slope = rising - falling, rising + falling
-        return u, harm(u, slope * half_range).max(axis=0)
+        members = (predict(t).clip(*self._limits) for predict in self._predictors)
+        median, half_range = _median_and_half_range(*members)
+        u, slope = _expanded(median)
+        return u, variance_error(u, slope * half_range).max(axis=0)
+
+
+class Jump:
+    """The boundaries of one jump, fitted to the ``side`` (n,) of each run at ``t`` (d, n)."""
+
+    is_stuck: Array
+
+    def __init__(
+        self, t: Array, side: Array, previous: "Jump | None", rng: np.random.Generator
+    ) -> None:
+        self._order: Array = previous._order if previous else _most_telling_first(t, side)
+        t, signs = t[self._order], np.where(side, 1.0, -1.0)
+        self.members: list[Boundary] = []
+        for number in range(PANEL_SIZE):
+            if previous and not previous.is_stuck[number]:
+                start = previous.members[number]
+            else:
+                start = train_boundary(Boundary.initial(len(t), rng), t, signs, ITERATIONS, SHAPING)
+            self.members.append(train_boundary(start, t, signs, ITERATIONS, PRUNING))
+
+        margins = signs * np.concatenate([member(t) for member in self.members])
+        units = [_unit(*each) for each in zip(self.members, margins, strict=True)]
+        self._units = np.array(units, dtype=np.float32)[:, None]
+        self._quick = [single_precision(member) for member in self.members]
+        self.is_stuck = np.count_nonzero(margins < 0, axis=1) > MOST_WRONG
+
+    def scores(self, t: Array) -> Array:
+        """Return each member's score (members, n)."""
+        t = t[self._order]
+        return np.concatenate([member(t) for member in self._quick]) / self._units
 
 
 class StandIn:
-    """A fit to the runs ``x`` and ``y``, which continues the ``previous`` one where it can."""
+    """A fit to the runs ``x`` and ``y``, which continues the ``previous`` one where it can.
+
+    Experts whose error is within ``aim`` SDs are trained no further.
+    """
 
     def __init__(
         self,
@@ -165,35 +205,32 @@ class StandIn:
         x: Array,
         y: Array,
         previous: "StandIn | None",
+        aim: float,
         rng: np.random.Generator,
     ) -> None:
         self.scales = scales
         t = scales.coordinates(x)
-        g = np.arcsinh(scales.standardised(y).T)  # compressed, as a logarithm does to heavy tails
-        self.sides = _sides_of_jumps(g)
+        u = scales.standardised(y).T
+        self.sides = _sides_of_jumps(np.arcsinh(u))
         same_jumps = previous and np.array_equal(
             previous.sides, self.sides[:, : previous.sides.shape[1]]
         )
         previous = previous if same_jumps else None
 
-        self.boundaries: list[list[Boundary]] = []
-        for jump, side in enumerate(self.sides):
-            fresh = [Boundary.initial(len(t), rng) for _ in range(PANEL_SIZE)]
-            starts = previous.boundaries[jump] if previous else fresh
-            effort = ITERATIONS * (1 if previous else FRESH)
-            signs = np.where(side, 1.0, -1.0)[None]
-            self.boundaries.append([train(start, t, signs, effort) for start in starts])
-        self._quick_boundaries = [list(map(single_precision, each)) for each in self.boundaries]
+        self.jumps: list[Jump] = [
+            Jump(t, side, previous.jumps[number] if previous else None, rng)
+            for number, side in enumerate(self.sides)
+        ]
 
         self.regimes: dict[int, Regime] = {}
         labels = _labels(self.sides)
         for label in np.unique(labels).tolist():
             before = previous.regimes.get(label) if previous else None
             inside = labels == label
-            self.regimes[label] = Regime(t.compress(inside, axis=1), g[:, inside], before, rng)
+            self.regimes[label] = Regime(t.compress(inside, axis=1), u[:, inside], before, aim, rng)
         self._usual = int(np.bincount(labels).argmax())
         typical = np.array([regime.typical for regime in self.regimes.values()])
-        self._harm_of_jump = harm(np.zeros(1), np.ptp(typical, axis=0).max())
+        self._error_of_jump = variance_error(np.zeros(1), np.ptp(typical, axis=0).max())
 
     def __call__(self, x: Array) -> Prediction:
         """Predict the runs ``x`` (n, n_inputs)."""
@@ -209,18 +246,18 @@ class StandIn:
         scales = self.scales
         t = scales.coordinates(x).astype(np.float32)
         sides, doubt = np.zeros((len(self.sides), len(x)), dtype=bool), np.zeros(len(x))
-        for jump, members in enumerate(self._quick_boundaries):
-            scores = np.concatenate([member(t) for member in members])
+        for jump, learnt in enumerate(self.jumps):
+            scores = learnt.scores(t)
             sides[jump] = np.sign(scores).sum(axis=0) > 0
             clearance = np.maximum(np.where(sides[jump], scores, -scores), 0)
             # A slow fall allows for stretches of the boundary that few runs have touched.
             chance = np.mean(1 / (1 + clearance**2), axis=0)
-            doubt += chance * self._harm_of_jump
+            doubt += chance * self._error_of_jump
 
         labels = _labels(sides)
         unknown = ~np.isin(labels, list(self.regimes))  # a combination that no run has shown
         labels[unknown] = self._usual
-        doubt[unknown] += self._harm_of_jump
+        doubt[unknown] += self._error_of_jump
 
         u = np.empty((len(x), len(scales.sd)), dtype=np.float32)
         for label, regime in self.regimes.items():
@@ -229,6 +266,45 @@ class StandIn:
                 u[inside] = own.T
                 doubt[inside] += own_doubt
         return Prediction(scales.mean + scales.sd * u, doubt)
+
+
+def _most_telling_first(t: Array, side: Array) -> Array:
+    """Order the inputs by how much their mean and SD differ between the two sides of a jump."""
+    here, there = t[:, side], t[:, ~side]
+    differences = np.hypot(
+        here.mean(axis=1) - there.mean(axis=1), here.std(axis=1) - there.std(axis=1)
+    )
+    return np.argsort(-differences, kind="stable")
+
+
+def _unit(boundary: Boundary, margins: Array) -> float:
+    """Return the score within which `DOUBTFUL_RUNS` lie, and one more for each weight in use.
+
+    A fit can push about as many runs out of its way as it has weights.
+    """
+    n_weights = sum(np.count_nonzero(np.abs(weights) > 1) for weights in boundary)
+    return max(np.sort(np.abs(margins))[: DOUBTFUL_RUNS + n_weights][-1], 1)
+
+
+def _compressed(u: Array) -> Array:
+    return LINEAR_RANGE * np.arcsinh(u / LINEAR_RANGE)
+
+
+def _expanded(g: Array) -> tuple[Array, Array]:
+    """Undo `_compressed`, and give the slope of that too.
+
+    These are sinh and cosh. numpy's own take ten times as long on many processors.
+    """
+    rising = np.exp(g / LINEAR_RANGE) / 2
+    falling = 1 / (4 * rising)
+    return LINEAR_RANGE * (rising - falling), rising + falling
+
+
+def _median_and_half_range(first: Array, second: Array, third: Array) -> tuple[Array, Array]:
+    """Return both for three arrays, many times faster than by sorting."""
+    lesser, greater = np.minimum(first, second), np.maximum(first, second)
+    median = np.maximum(lesser, np.minimum(greater, third))
+    return median, (np.maximum(greater, third) - np.minimum(lesser, third)) / 2
 
 
 def _most_distinct(values: Array) -> Array:

@@ -1,1 +1,1 @@
-"""The fitted stand-in for the model, and its error."""
+"""The polynomial surrogate of the model, and its error."""

@@ -1,8 +1,17 @@
 """The error of the statistics that a surrogate gives.
 
-The posterior offers other expansions that fit the runs as well. The error is the 95% point of the
-largest change that they make to any criterion. The posterior takes its own kernel for granted, so
-its changes are enlarged, and what no polynomial resolves is added.
+The posterior offers other expansions that fit the runs as well. With Δ as the largest change that
+one of them makes to any criterion, and all variances as shares of the output's,
+
+    error = 95% point over the draws of (caution × Δ + remainder) + allowances.
+
+caution
+    The posterior takes its own kernel for granted, so its changes are enlarged (`_caution`).
+remainder
+    The variance that no polynomial resolves may belong to any index (`_unresolved_variance`). At a
+    fixed θ it is not all averaged out, which adds 2 × sharpness × √remainder for the bounds.
+allowances
+    For what no draw can show: very few runs, the tails beyond them, and the quadrature (`_bound`).
 
 The constants were set on the models of ``benchmarks/models.py``, so that the error holds in 95% of
 analyses. ``python -m benchmarks.coverage`` checks that on other seeds.
@@ -43,11 +52,12 @@ DRAW_SHIFT = 7
 USUAL_KURTOSIS, MOST_OUTLIER_FACTOR, OUTLIER_RUNS = 5, 8, 2000
 #: With this few runs the error is about one. The allowance ends at the second number of runs.
 HOPELESS_RUNS, ENOUGH_RUNS = 8, 64
-#: Even a near-perfect fit is a guess in the tails beyond the runs, by up to this much.
-TAIL_ALLOWANCE = 2e-4
-#: Indices at fixed θ count as undefined where the variance is below this many times the doubt,
-#: within these limits, all as shares of the overall variance.
-FLOOR_DOUBTS, LOWEST_FLOOR, HIGHEST_FLOOR = 20, 1e-12, 1e-5
+#: Even a near-perfect fit is a guess in the tails beyond the runs, by so many of its SDs, up to
+#: the second number.
+TAIL_SDS, TAIL_ALLOWANCE = 3, 2e-4
+#: Indices at fixed θ count as undefined where the variance is below this many times the error's
+#: variance, within these limits, all as shares of the overall variance.
+FLOOR_FACTOR, LOWEST_FLOOR, HIGHEST_FLOOR = 20, 1e-12, 1e-5
 #: Stands in for the variance of a constant output, and the relative round-off of a variance.
 NO_VARIANCE, ROUND_OFF = 1e-30, 1e-14
 
@@ -69,11 +79,13 @@ class Accuracy:
         The variance that belongs to no input, in the expansion's own units.
     variance
         The expansion's and the noise together, in those units too.
+    caution
+        The factor on the posterior's errors; a plain number for each output.
     drawn
         The posterior variance of all coefficients together.
     remainder
         The variance that the expansion does not hold, and that may belong to any index.
-    doubt
+    error_variance
         Both together, which ranks the outputs.
     floor
         The variance at fixed θ below which indices are noise, in the expansion's own units.
@@ -83,27 +95,23 @@ class Accuracy:
         self.surrogate, self.space = surrogate, surrogate.space
         self.noise, purity, memory = noise or WhiteNoise(np.zeros_like(surrogate.unit), 0.0)
         self.variance = (surrogate.expansion.variance + self.noise).clip(NO_VARIANCE)
-        warp = surrogate.by_output(lambda group: group.posterior.kernel.warp)
-        caution = CAUTION + purity * (CAUTION_IN_NOISE - CAUTION)
-        self.caution = caution * (1 + (warp / RISKY_WARP) ** 4) * np.sqrt(memory)
+        self.caution = _caution(surrogate, purity, memory)
 
         drawn = surrogate.by_output(lambda group: group.by_output(group.posterior.drawn))
         self.drawn = drawn / self.variance
         unresolved = self._unresolved_variance()
         if noise:
-            # The allowance beyond what was seen is for a rough model, and fades faster.
-            white, impurity = surrogate.white_squares.mean(axis=0), 1 - purity
-            unresolved = impurity * white + impurity**2 * np.maximum(unresolved - white, 0)
+            unresolved = _without_noise(unresolved, surrogate.white_squares.mean(axis=0), purity)
         self.remainder = unresolved / self.variance
-        self.doubt = self.drawn * (self.caution / 2) ** 2 + self.remainder
-        floor = LOWEST_FLOOR + np.minimum(FLOOR_DOUBTS * self.doubt, HIGHEST_FLOOR)
+        self.error_variance = self.drawn * (self.caution / CAUTION) ** 2 + self.remainder
+        floor = LOWEST_FLOOR + np.minimum(FLOOR_FACTOR * self.error_variance, HIGHEST_FLOOR)
         self.floor = floor * self.variance
 
     @cached_property
     def plain_error(self) -> float:
         """The error of everything but the bounds over the box."""
         worst = np.zeros(DRAWS)
-        for j in self.least_certain(self.doubt, WATCHED):
+        for j in self.least_certain(self.error_variance, WATCHED):
             found = self._with_noise(self.simulate(j).decomposition(), j)
             change = _largest_change(overall(found, found.variance[0]).rows())
             worst = np.maximum(worst, self.caution[j] * change + self.remainder[j])
@@ -117,9 +125,14 @@ class Accuracy:
         expansion = self.surrogate.expansion
         # Indices at a fixed θ are shares of the random variance, which may be the lesser part.
         random = self.variance - expansion.decomposition().epistemic
-        index_doubt = self.doubt * self.variance / np.where(random > self.floor, random, np.inf)
+        of_indices = (
+            self.error_variance * self.variance / np.where(random > self.floor, random, np.inf)
+        )
         watched = sorted(
-            {*self.least_certain(index_doubt, WATCHED_IN_BOX), *self.least_certain(self.doubt, 1)}
+            {
+                *self.least_certain(of_indices, WATCHED_IN_BOX),
+                *self.least_certain(self.error_variance, 1),
+            }
         )
         search = BoxSearch(expansion.of(watched), self.floor[watched], quick=True)
         places = search.extremes(search.rows.rows())
@@ -139,33 +152,26 @@ class Accuracy:
         return max(self.plain_error, self._bound(worst) + RESOLUTION)
 
     def _unresolved_variance(self) -> Array:
-        surrogate, squares = self.surrogate, self.surrogate.squared_residuals
+        """Return max(expected misfit, seen misfit) + unseen outliers + dropped terms, as (m,)."""
+        surrogate = self.surrogate
         expected = surrogate.by_output(
             lambda group: group.by_output(group.posterior.unresolved * group.posterior.sigma**2)
         )
-        seen = squares.mean(axis=0)
-        outliers = np.mean(squares**2, axis=0) / seen.clip(NO_VARIANCE) / USUAL_KURTOSIS
-        most = min(MOST_OUTLIER_FACTOR, OUTLIER_RUNS / surrogate.n_points + 1)
-
-        fitted = surrogate.by_output(
-            lambda group: np.sum(group.coefficients().reshape(-1, len(group.outputs))[1:] ** 2, 0)
-        )
-        kept = surrogate.expansion.variance.clip(NO_VARIANCE)
-        dropped = surrogate.dropped + np.maximum(fitted * (1 - ROUND_OFF) - kept, 0)
-        return np.maximum(expected, seen) + np.minimum(outliers, most * seen) + dropped
+        seen = surrogate.squared_residuals.mean(axis=0)
+        return np.maximum(expected, seen) + _unseen_outliers(surrogate) + _dropped(surrogate)
 
     def _bound(self, errors: Array) -> float:
         """Return the draws' 95% point, plus allowances for what they cannot show."""
-        surrogate, n = self.surrogate, self.surrogate.n_points
+        surrogate = self.surrogate
         drawn = np.nan_to_num(np.quantile(errors, LEVEL), nan=np.inf, posinf=np.inf)
-        few_runs = (HOPELESS_RUNS / n) ** 3 * max(1 - n / ENOUGH_RUNS, 0) * bool(surrogate.groups)
+        few_runs = _few_runs(surrogate.n_points) if surrogate.groups else 0.0
         quadrature = max(basis.rule_error for basis in surrogate.bases.each.values())
-        tails = min(3 * np.sqrt(self.doubt.max()), TAIL_ALLOWANCE)
+        tails = min(TAIL_SDS * np.sqrt(self.error_variance.max()), TAIL_ALLOWANCE)
         return float(drawn + few_runs + quadrature + tails)
 
-    def least_certain(self, doubt: Array, count: int) -> list[int]:
-        """Return the ``count`` outputs of greatest ``doubt`` (m,), leaving out constant ones."""
-        ranking = np.argsort(-doubt, kind="stable")
+    def least_certain(self, variance: Array, count: int) -> list[int]:
+        """Return the ``count`` varying outputs whose errors have the greatest ``variance`` (m,)."""
+        ranking = np.argsort(-variance, kind="stable")
         return ranking[~self.surrogate.constant[ranking]][:count].tolist()
 
     def _with_noise(self, found: Decomposition, j: int) -> Decomposition:
@@ -199,6 +205,49 @@ class Accuracy:
         errors = scale[layer, None] * posterior.draws[term[:, None], order]
         coefficients = c[term, layer] + np.pad(errors, [(0, 0), (1, 0)])
         return surrogate.expand(group, term, layer, coefficients)
+
+
+def _caution(surrogate: Surrogate, purity: Array | float, memory: Array | float) -> Array:
+    """Return the factor (m,) on the posterior's errors. The last two are as in `WhiteNoise`."""
+    for_tuning = (1 - purity) * CAUTION + purity * CAUTION_IN_NOISE
+    warp = surrogate.by_output(lambda group: group.posterior.kernel.warp)
+    for_warp = 1 + (warp / RISKY_WARP) ** 4  # next to nothing for a mild warp
+    for_drift = np.sqrt(memory)  # n runs tell as much as n / memory independent ones
+    return for_tuning * for_warp * for_drift
+
+
+def _unseen_outliers(surrogate: Surrogate) -> Array:
+    """Return the variance (m,) at places like the few that the fit misses most."""
+    squares = surrogate.squared_residuals
+    seen = squares.mean(axis=0)
+    kurtosis = np.mean(squares**2, axis=0) / seen.clip(NO_VARIANCE) ** 2
+    most = min(MOST_OUTLIER_FACTOR, 1 + OUTLIER_RUNS / surrogate.n_points)
+    return seen * np.minimum(kurtosis / USUAL_KURTOSIS, most)
+
+
+def _dropped(surrogate: Surrogate) -> Array:
+    """Return the variance (m,) of the fitted terms and layers that the expansion leaves out."""
+    fitted = surrogate.by_output(
+        lambda group: np.sum(group.coefficients().reshape(-1, len(group.outputs))[1:] ** 2, axis=0)
+    )
+    kept = surrogate.expansion.variance.clip(NO_VARIANCE)
+    return surrogate.dropped + np.maximum(fitted * (1 - ROUND_OFF) - kept, 0)
+
+
+def _without_noise(unresolved: Array, white: Array, purity: Array | float) -> Array:
+    """Return the part of the ``unresolved`` variance that may be misfit, and not noise.
+
+    ``white`` is what the residuals show of it. The excess over that allows for a rough model, so
+    it fades faster as more of it is surely noise.
+    """
+    misfit_share = 1 - purity
+    excess = np.maximum(unresolved - white, 0)
+    return misfit_share * white + misfit_share**2 * excess
+
+
+def _few_runs(n: int) -> float:
+    """Return the allowance for n runs, which is about one at `HOPELESS_RUNS` and falls steeply."""
+    return (HOPELESS_RUNS / n) ** 3 * max(1 - n / ENOUGH_RUNS, 0)
 
 
 def _largest_change(values: Array) -> Array:

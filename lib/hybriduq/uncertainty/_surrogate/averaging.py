@@ -15,15 +15,9 @@ from hybriduq.uncertainty._surrogate.summary import estimate_of
 from hybriduq.uncertainty._surrogate.surrogate import Surrogate
 from hybriduq.uncertainty._surrogate.table_fit import fit_at_once, most_rows, noise_by_pattern
 from hybriduq.uncertainty.method import Estimate, Proposal, Proposing
-from hybriduq.uncertainty.screening import Search
+from hybriduq.uncertainty.screening import Search, random_runs
 from hybriduq.uncertainty.space import Array
-from hybriduq.uncertainty.twins import (
-    LEAST_PAIRS,
-    Twins,
-    random_runs,
-    rounding_variance,
-    twins_of,
-)
+from hybriduq.uncertainty.twins import LEAST_PAIRS, Twins, rounding_variance, twins_of
 
 #: Noise or misfit above this share of tol, as a share of the variance, keeps a hundred runs from
 #: meeting it. With tol=0, the second number stands for tol.
@@ -47,20 +41,20 @@ AIM, GROWTH = 0.93, (1.2, 5)
 MISFIT_OF_TOL, MISFIT_OF_NOISE = 1 / 2, 1 / 4
 
 
-class Symptoms(NamedTuple):
+class NoiseSigns(NamedTuple):
     """What the first runs show of noise."""
 
-    random: bool  #: whether twins differ
+    twins_differ: bool
     rounding: Array  #: (m,), the variance that rounding adds
-    telling: bool  #: whether either keeps a surrogate of few runs from meeting tol
+    matters: bool  #: whether either keeps a surrogate of few runs from meeting tol
 
     @property
     def present(self) -> bool:
         """Whether there is noise of either kind."""
-        return self.random or bool(self.rounding.any())
+        return self.twins_differ or bool(self.rounding.any())
 
 
-def look_for_noise(explorer: Explorer, tol: float) -> Proposing[Symptoms]:
+def first_signs_of_noise(explorer: Explorer, tol: float) -> Proposing[NoiseSigns]:
     """If noise could be what the first fit misses, make twins of the runs that it fits worst."""
     surrogate, noisy = explorer.surrogate, explorer.latest.noisy
     variance = np.where(surrogate.constant, np.inf, explorer.accuracy.variance * surrogate.unit**2)
@@ -78,17 +72,11 @@ def look_for_noise(explorer: Explorer, tol: float) -> Proposing[Symptoms]:
         explorer.spare -= runs.cost
         seen = np.max(np.nansum((runs.y - y[worst]) ** 2, axis=0) / (2 * PROBES) / variance)
         noisy = seen > (FAINT_NOISE if noisy else CLEAR_NOISE)
-    return Symptoms(noisy, rounding, max(seen, np.max(rounding / variance)) > least_telling)
+    return NoiseSigns(noisy, rounding, max(seen, np.max(rounding / variance)) > least_telling)
 
 
 class Averaging:
-    """Fits the runs of the ``explorer`` and of a ``search``, and at most ``budget`` more.
-
-    Attributes
-    ----------
-    spare
-        The runs that are left.
-    """
+    """Fits the runs of the ``explorer`` and of a ``search``, and at most ``budget`` more."""
 
     def __init__(
         self, explorer: Explorer, search: Search | None, twins: Twins, budget: int
@@ -98,20 +86,21 @@ class Averaging:
         if search:
             self.x, self.y = np.concatenate([self.x, search.x]), np.concatenate([self.y, search.y])
 
-    def estimate(self, tol: float, random: bool, n_blind: float) -> Proposing[Estimate]:
+    def estimate(self, tol: float, twins_differ: bool, n_blind: float) -> Proposing[Estimate]:
         """Add runs until ``tol`` is met, they end, or noise is no longer what the fit misses.
 
-        Twins are made if the noise is ``random``. ``n_blind`` is that of the runs so far.
+        Twins are made if ``twins_differ``. ``n_blind`` is that of the runs so far.
         """
         explorer, twins, surrogate = self.explorer, self.twins, None
-        error, n_single, n_pairs = np.nan, 0, min(2 * LEAST_PAIRS * random, self.spare // 2)
+        error, n_single = np.nan, 0
+        n_pairs = min(2 * LEAST_PAIRS, self.spare // 2) if twins_differ else 0
         while True:
             yield from self._add(n_single, n_pairs if n_pairs > 1 else 0, error)
             n_blind += n_single + n_pairs
-            surrogate = fit_at_once(
+            self._surrogate = surrogate = fit_at_once(
                 explorer.bases, self.x, self.y[:, None], explorer.latest.resolution, surrogate
             )
-            measured = twins.n_pairs >= LEAST_PAIRS or not random
+            measured = twins.n_pairs >= LEAST_PAIRS or not twins_differ
             accuracy = Accuracy(
                 surrogate, self._noise(surrogate) if measured else noise_by_pattern(surrogate)
             )
@@ -123,8 +112,16 @@ class Averaging:
             growth = np.clip((error / (AIM * tol)) ** 2, *GROWTH) if tol else max(GROWTH)
             count = min(int(n * (growth - 1)), room)
             wanted = twins.wanted(accuracy.variance * surrogate.unit**2, error / np.sqrt(growth))
-            n_pairs = min(wanted, count // 3) * (random and wanted > 1 and count // 3 > 1)
+            n_pairs = min(wanted, count // 3)
+            if not twins_differ or n_pairs < 2:  # a twin is nudged towards the run of another pair
+                n_pairs = 0
             n_single = count - 2 * n_pairs
+
+    def residuals_at(self, search: Search) -> Array:
+        """Return the latest fit's residuals (n, m) at the runs of a search, in the outputs' SDs."""
+        predicted = self._surrogate.physical.predict(search.z, search.x)
+        sd = np.where(self._surrogate.constant, np.inf, self.y.std(axis=0))
+        return (search.y - predicted) / sd
 
     def _add(self, n_single: int, n_pairs: int, error: float) -> Proposing[None]:
         rounds = []

@@ -23,6 +23,8 @@ INTERVAL_NODES = {0: 1, 1: 48, 2: DEGREE + 1, 3: 9, 4: 6}
 CELLS = {1: 64, 2: 8, 3: 4, 4: 2}
 #: The scan also looks this far inside each face, to see whether an extreme really lies on it.
 INSET = 0.004
+#: The most θ of one input whose `triangular` is kept.
+KNOWN_THETAS = 1024
 #: Polynomials converge slowly for an input whose skewness or kurtosis is above these.
 SKEWED, HEAVY_TAILED = 0.6, 6
 #: Keeps a value at its lower limit from reaching the pole of the logarithm.
@@ -66,7 +68,7 @@ class Basis:
 
     def __init__(self, variable: Variable, dependent: bool, squeezed: bool = False) -> None:
         self.variable = variable
-        self._on_grid: dict[int, Array] = {}
+        self._known: dict[bytes, Array] = {}
         k = len(variable.intervals)
 
         points, weights = np.polynomial.legendre.leggauss(INTERVAL_NODES[k])
@@ -109,14 +111,17 @@ class Basis:
 
     def given(self, theta: Array, degree: int) -> Array:
         """Return `triangular` for the input's distribution at each ``theta`` (n, n_intervals)."""
-        if theta is self.grid and degree in self._on_grid:
-            return self._on_grid[degree]
         distinct, where = np.unique(theta, axis=0, return_inverse=True)
-        phi = self(self._scale(self._values_at_nodes(distinct)), degree)
-        factors = triangular(np.moveaxis(phi, 0, -1), self._z_weights)[where]
-        if theta is self.grid:
-            self._on_grid[degree] = factors
-        return factors
+        if len(distinct) > len(self.grid):
+            return self._factors(distinct, degree)[where]
+        # Few θ are mostly those of the grid and the first scan, which every search asks for again.
+        if len(self._known) > KNOWN_THETAS:
+            self._known.clear()
+        keys = [point.tobytes() for point in distinct]
+        if new := [row for row, key in enumerate(keys) if key not in self._known]:
+            factors = self._factors(distinct[new], DEGREE)
+            self._known.update(zip((keys[row] for row in new), factors, strict=True))
+        return np.array([self._known[key][: degree + 1, : degree + 1] for key in keys])[where]
 
     @cached_property
     def grid(self) -> Array:
@@ -157,6 +162,10 @@ class Basis:
             others = tuple(axis for axis in range(k) if axis != j)
             factors.append(triangular(weighted.sum(axis=others) / weights[:, None], weights))
         return factors
+
+    def _factors(self, theta: Array, degree: int) -> Array:
+        phi = self(self._scale(self._values_at_nodes(theta)), degree)
+        return triangular(np.moveaxis(phi, 0, -1), self._z_weights)
 
     def _values_at_nodes(self, theta: Array) -> Array:
         with warnings.catch_warnings():

@@ -248,8 +248,8 @@ class Explorer:
             kept = np.argsort(to_good - to_failed)[: max(np.sum(to_good < to_failed), count)]
             z, x, t = z[kept], x[kept], t[:, kept]
 
-        doubt = self.accuracy.doubt
-        group = max(self.surrogate.groups, key=lambda group: doubt[group.outputs].max())
+        variance = self.accuracy.error_variance
+        group = max(self.surrogate.groups, key=lambda group: variance[group.outputs].max())
         picks = group.posterior.choose(self.bases(t), count)
         return z[picks], x[picks]
 
@@ -262,11 +262,11 @@ class Explorer:
         # Points beyond the limit are folded back, not clipped, so that no two runs coincide.
         limit = FURTHEST if self.n_points >= self.least else FURTHEST_AT_FIRST
         folded = np.sign(z) * (limit - (abs(z) - limit) % 1)
-        z, theta_scores = np.hsplit(np.where(abs(z) < limit, z, folded), [self.space.d])
+        z = np.where(abs(z) < limit, z, folded)
         for i in self._choices:  # no level tells of another, so all are tried equally often
             scores = self.space.variables[i].source.scores
             z[:, i] = scores[(u[:, i] * len(scores)).astype(int)]
-        return z, self.space.physical(z, special.ndtr(theta_scores))
+        return self.space.runs_at(z)
 
     def _stalls(self, history: list[tuple[int, float]], target: float) -> bool:
         """Whether the error, at its recent rate, will miss the target with the points worth it."""

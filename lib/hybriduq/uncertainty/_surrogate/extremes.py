@@ -16,7 +16,7 @@ import numpy as np
 from hybriduq.uncertainty._criteria import Criteria, at_fixed_theta
 from hybriduq.uncertainty._surrogate.basis import CELLS
 from hybriduq.uncertainty._surrogate.expansion import BLOCK, Expansion
-from hybriduq.uncertainty._surrogate.quadratic_forms import NO_INDEX, Forms, Goals
+from hybriduq.uncertainty._surrogate.quadratic_forms import NO_INDEX, Goals, QuadraticForms
 from hybriduq.uncertainty._terms import TINY
 from hybriduq.uncertainty.box import narrowing_of, pinched, scan_points
 from hybriduq.uncertainty.space import Array
@@ -134,7 +134,7 @@ class BoxSearch:
             c = expansion.coefficients.take(goals.output[active], axis=1)
             for j in set(inputs) - {i}:
                 expansion.lines[j].apply(factors[j][active], c)
-            forms = Forms.along(expansion, i, c, goals.take(active))
+            forms = QuadraticForms.along(expansion, i, c, goals.take(active))
 
             before = forms.values(factors[i][active, None])[:, 0]
             point, after = self._best_point(i, forms)
@@ -147,7 +147,7 @@ class BoxSearch:
                 factors[i][active[better]] = expansion.factors(i, point[better])
         return theta, value
 
-    def _best_point(self, i: int, forms: Forms) -> tuple[Array, Array]:
+    def _best_point(self, i: int, forms: QuadraticForms) -> tuple[Array, Array]:
         """Return each goal's best θ of input i, and its value there."""
         grid = self.expansion.bases.each[i].grid
         values = forms.values(self.expansion.factors(i, grid)[None])
@@ -160,7 +160,7 @@ class BoxSearch:
             point[inside], best[inside] = self._zoom(i, forms.take(inside), point[inside])
         return point, best
 
-    def _zoom(self, i: int, forms: Forms, point: Array) -> tuple[Array, Array]:
+    def _zoom(self, i: int, forms: QuadraticForms, point: Array) -> tuple[Array, Array]:
         """Move each goal's ``point`` (n, intervals of input i) by ever shorter steps."""
         n, k = point.shape
         moves = np.array(list(itertools.product([0, -1, 1], repeat=k))) / CELLS[k]
@@ -176,7 +176,7 @@ class BoxSearch:
         return point, best
 
 
-class Extremes:
+class ExpansionBounds:
     """An expansion's bounds and narrowing, found when they are first asked for.
 
     The variance of the ``noise`` (m,) is added at every θ.

@@ -8,9 +8,9 @@ g. The whole expansion is then a Gaussian process with the kernel
 The second sum lets an input have a main effect without interactions. Arrays named ``phi`` hold the
 polynomials φ at some runs, as (inputs, degrees, runs).
 
-log v and log w are linear in a few knobs, which `evidence` tunes. Each knob is counted in units of
-its own prior scale. The centres and scales below are rounded from fits to the smooth models of
-``benchmarks/models.py``.
+log v and log w are linear in a few hyperparameters, which `evidence` tunes. Each is counted in
+units of its own prior scale. The centres and scales below are rounded from fits to the smooth
+models of ``benchmarks/models.py``.
 """
 
 from collections.abc import Iterator
@@ -32,39 +32,39 @@ STRENGTH = 2.5 * (1 + DECAY / 4)
 BEND = 0.15 * (np.arange(DEGREE) - DECAY)
 #: A free step at each of the first four degrees, for effects that are purely odd or even.
 STEPS = 0.7 * np.eye(DEGREE)[:4]
-#: log v and log w with every knob at zero.
+#: log v and log w with every hyperparameter at zero.
 CENTRE_V, CENTRE_W = -4 - 4 * DECAY, -3.5 - 4 * DECAY
 
 
 class Effect(NamedTuple):
-    """What one unit of a knob adds to log v and log w, and the optimiser's step along it."""
+    """What one unit of a hyperparameter adds to log v and log w, and the optimiser's step."""
 
     on_v: Array
     on_w: Array
     step: Array | float  #: smaller where the evidence is more curved
 
 
-SHARED_KNOBS = {
+SHARED_EFFECTS = {
     "strength": Effect(2 * LEVEL, 2 * LEVEL, step=0.4),
     "decay": Effect(DECAY, DECAY, step=0.4),
     "bend": Effect(BEND, BEND, step=0.4),
     "strength of main effects": Effect(NOTHING, 2 * LEVEL, step=0.4),
 }
-KNOBS_OF_EACH_INPUT = {
+EFFECTS_OF_EACH_INPUT = {
     "strength": Effect(STRENGTH, STRENGTH, step=0.4),
     "decay": Effect(0.7 * DECAY, 0.7 * DECAY, step=0.6),
     "strength of main effect": Effect(NOTHING, 2 * LEVEL, step=0.8),
     "decay of main effect": Effect(NOTHING, 0.5 * DECAY, step=1),
     **{f"degree {g}": Effect(step, step, step=1) for g, step in enumerate(STEPS, 1)},
 }
-SHARED = Effect(*map(np.array, zip(*SHARED_KNOBS.values(), strict=True)))
-OWN = Effect(*map(np.array, zip(*KNOBS_OF_EACH_INPUT.values(), strict=True)))
+SHARED = Effect(*map(np.array, zip(*SHARED_EFFECTS.values(), strict=True)))
+OWN = Effect(*map(np.array, zip(*EFFECTS_OF_EACH_INPUT.values(), strict=True)))
 
 #: The centre and the scale of the log nugget, and the scale of the warp.
 NUGGET_CENTRE, NUGGET_SCALE, WARP_SCALE = -15, 6, 2
-#: A rough start has this decay knob and this nugget knob.
+#: A rough start has these values of the decay and of the nugget.
 ROUGH_DECAY, ROUGH_NUGGET = 3, 1.2
-#: With this nugget knob, the noise is about as large as one input's effect.
+#: With this value of the nugget, the noise is about as large as one input's effect.
 NOISY_NUGGET = 1.9
 #: Beyond this many inputs, each starts weaker, so that their product stays of the same size.
 FEW_INPUTS = 8
@@ -78,23 +78,25 @@ JITTER = 1e-12
 TAIL_SHARE, TAIL_DEGREE = 0.7, 4
 
 
-class Knobs(NamedTuple):
+class Hyperparameters(NamedTuple):
     """The settings of a kernel, or anything else that has one number for each of them."""
 
-    shared: Array  #: in the order of `SHARED_KNOBS`
+    shared: Array  #: in the order of `SHARED_EFFECTS`
     nugget: float
     warp: float
-    own: Array  #: (inputs, len(KNOBS_OF_EACH_INPUT))
+    own: Array  #: (inputs, len(EFFECTS_OF_EACH_INPUT))
 
     def vector(self) -> Array:
-        """Return all knobs in one row, for the optimiser."""
+        """Return all hyperparameters in one row, for the optimiser."""
         return np.concatenate([np.ravel(field) for field in self])
 
     @classmethod
-    def from_vector(cls, vector: Array) -> "Knobs":
+    def from_vector(cls, vector: Array) -> "Hyperparameters":
         """Undo `vector`."""
-        shared, (nugget, warp), own = np.split(vector, np.cumsum([len(SHARED_KNOBS), 2]))
-        return cls(shared, nugget, warp, own.reshape(-1, len(KNOBS_OF_EACH_INPUT)))
+        n_shared = len(SHARED_EFFECTS)
+        nugget, warp = vector[n_shared : n_shared + 2]
+        own = vector[n_shared + 2 :].reshape(-1, len(EFFECTS_OF_EACH_INPUT))
+        return cls(vector[:n_shared], nugget, warp, own)
 
 
 class Degrees(NamedTuple):
@@ -115,7 +117,7 @@ class Degrees(NamedTuple):
 
 
 class Kernel:
-    """The prior at given ``knobs``.
+    """The prior at given ``hyperparameters``.
 
     Attributes
     ----------
@@ -123,35 +125,43 @@ class Kernel:
         (inputs, DEGREE), the factors of degrees one and up.
     w
         (inputs, DEGREE), the further variances of the main effects.
+    highest_degree
+        The highest degree at which any of those matters.
     nugget
         The mean variance of what no polynomial resolves.
     warp
         The argument of `warp.warped` at which the prior suits the output best.
     """
 
-    def __init__(self, knobs: Knobs, degrees: Degrees) -> None:
-        self.knobs, self.degrees = knobs, degrees
-        log_v = CENTRE_V + knobs.shared @ SHARED.on_v + knobs.own @ OWN.on_v
-        log_w = CENTRE_W + knobs.shared @ SHARED.on_w + knobs.own @ OWN.on_w
+    def __init__(self, hyperparameters: Hyperparameters, degrees: Degrees) -> None:
+        self.hyperparameters, self.degrees = hyperparameters, degrees
+        log_v = CENTRE_V + hyperparameters.shared @ SHARED.on_v + hyperparameters.own @ OWN.on_v
+        log_w = CENTRE_W + hyperparameters.shared @ SHARED.on_w + hyperparameters.own @ OWN.on_w
         self.v = degrees.spread(log_v.clip(LOWEST_LOG, HIGHEST_LOG_V))
         self.w = degrees.spread(log_w.clip(LOWEST_LOG, HIGHEST_LOG))
-        self.nugget = np.exp(min(NUGGET_CENTRE + NUGGET_SCALE * knobs.nugget, HIGHEST_LOG))
-        self.warp = WARP_SCALE * knobs.warp
+        matters = np.maximum(self.v, self.w).max(axis=0) > NEGLIGIBLE_VARIANCE
+        self.highest_degree = int(np.flatnonzero(matters).max(initial=0)) + 1
+        self.nugget = np.exp(
+            min(NUGGET_CENTRE + NUGGET_SCALE * hyperparameters.nugget, HIGHEST_LOG)
+        )
+        self.warp = WARP_SCALE * hyperparameters.warp
 
     @classmethod
     def initial(cls, degrees: Degrees, rough: bool = False) -> "Kernel":
         """Return the prior's centre, or a ``rough`` start whose variances decay slowly."""
         d = len(degrees.highest)
-        shared = dict.fromkeys(SHARED_KNOBS, 0.0)
+        shared = dict.fromkeys(SHARED_EFFECTS, 0.0)
         shared["strength"] = -np.log(max(d / FEW_INPUTS, 1)) / 2
         shared["decay"] = ROUGH_DECAY * rough
-        own = np.zeros((d, len(KNOBS_OF_EACH_INPUT)))
-        return cls(Knobs(np.array([*shared.values()]), ROUGH_NUGGET * rough, 0.0, own), degrees)
+        own = np.zeros((d, len(EFFECTS_OF_EACH_INPUT)))
+        return cls(
+            Hyperparameters(np.array([*shared.values()]), ROUGH_NUGGET * rough, 0.0, own), degrees
+        )
 
     @classmethod
     def noisy(cls, degrees: Degrees) -> "Kernel":
         """Return a start for a smooth model with much noise."""
-        return cls(cls.initial(degrees).knobs._replace(nugget=NOISY_NUGGET), degrees)
+        return cls(cls.initial(degrees).hyperparameters._replace(nugget=NOISY_NUGGET), degrees)
 
     def factors(self, left: Array, right: Array) -> Iterator[Array]:
         """Yield each input's factor of the product, between two sets of runs."""

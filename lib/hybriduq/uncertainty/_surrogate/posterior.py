@@ -137,7 +137,7 @@ class Posterior:
 
     @property
     def misfit(self) -> Array:
-        """A score (m,) for choosing between fits: residuals, doubt, and wildness between runs."""
+        """A score (m,) to choose a fit by: residuals, posterior variance, wildness between runs."""
         variance = np.sum(self.coefficients[1:] ** 2, axis=0)
         wildness = np.maximum(variance - WILD_VARIANCE * self._y.var(axis=0), 0)
         return np.mean(self.residuals**2, axis=0) + self.drawn / 2 + wildness
@@ -155,13 +155,13 @@ class Posterior:
         links = _terms.products(self.terms, phi) - self._gram.whiten(self._psi.T).T @ whitened
         links = self._in_output(self._variances[:, None] * links)  # (coefficient, candidate)
 
-        doubt = np.mean(self.draws**2, axis=1)
-        squares = self.coefficients**2 + OPTIMISM * np.outer(doubt, self.sigma**2)
+        error_variance = np.mean(self.draws**2, axis=1)
+        squares = self.coefficients**2 + OPTIMISM * np.outer(error_variance, self.sigma**2)
         variance = np.sum(self.coefficients[1:] ** 2, axis=0).clip(_terms.TINY)
         share = np.mean(squares / variance, axis=1)
         share[0] = MEAN_SHARE
         importance = np.sqrt(share)
-        targets = np.argsort(-importance * doubt, kind="stable")[:TARGETS]
+        targets = np.argsort(-importance * error_variance, kind="stable")[:TARGETS]
         links = links[targets] * np.sqrt(importance[targets, None])
 
         # Each pick is a step of a pivoted Cholesky factorisation of the candidates' covariance.

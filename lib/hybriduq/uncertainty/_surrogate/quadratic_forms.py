@@ -40,7 +40,7 @@ class Goals(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Forms:
+class QuadraticForms:
     """The sums of coefficients that n goals need, along one input."""
 
     goals: Goals
@@ -52,7 +52,7 @@ class Forms:
     by_mean: Array
 
     @classmethod
-    def along(cls, expansion: Expansion, i: int, c: Array, goals: Goals) -> "Forms":
+    def along(cls, expansion: Expansion, i: int, c: Array, goals: Goals) -> "QuadraticForms":
         """Return the forms along input i, from each goal's own coefficients ``c`` (P, n)."""
         lines = expansion.lines[i]
         size = lines.degree + 1
@@ -77,10 +77,10 @@ class Forms:
         is_total = goals.is_total[:, None, None]
         return cls(goals, alone, whole, part * (is_own | is_total), part * ~is_own)
 
-    def take(self, rows: Array) -> "Forms":
+    def take(self, rows: Array) -> "QuadraticForms":
         """Return the forms of some of the goals."""
         sums = self.alone, self.whole, self.by_variation, self.by_mean
-        return Forms(self.goals.take(rows), *(each[rows] for each in sums))
+        return QuadraticForms(self.goals.take(rows), *(each[rows] for each in sums))
 
     def values(self, factors: Array) -> Array:
         """Return the goals' values (n, points), or -∞ where they are undefined.

@@ -2,37 +2,53 @@
 
 import numpy as np
 
-from hybriduq.uncertainty._surrogate.accuracy import Accuracy
-from hybriduq.uncertainty._surrogate.extremes import Extremes
+from hybriduq.uncertainty._surrogate.accuracy import NO_VARIANCE, Accuracy
+from hybriduq.uncertainty._surrogate.extremes import ExpansionBounds
 from hybriduq.uncertainty._surrogate.quantiles import OutputSamples
 from hybriduq.uncertainty.distribution import Distribution
+from hybriduq.uncertainty.emulator import Scatter
 from hybriduq.uncertainty.method import Estimate, KnownBounds
 from hybriduq.uncertainty.statistics import interactions
 
 
-def estimate_of(accuracy: Accuracy, n_blind: float) -> Estimate:
-    """Return the statistics of the surrogate that ``accuracy`` judges, in the outputs' units."""
+def estimate_of(accuracy: Accuracy, n_blind: float, of_runs: Accuracy | None = None) -> Estimate:
+    """Return the statistics of the surrogate that ``accuracy`` judges, in the outputs' units.
+
+    If it was fitted to another surrogate, the noise is in the residuals of that one, ``of_runs``.
+    """
     surrogate, expansion = accuracy.surrogate, accuracy.surrogate.physical
     noise, floor = accuracy.noise * surrogate.unit**2, accuracy.floor * surrogate.unit**2
     found = expansion.decomposition()
     found = found._replace(variance=found.variance + noise)
 
     residuals = np.sqrt(surrogate.squared_residuals) * surrogate.unit
-    samples = OutputSamples(expansion, surrogate.runs, residuals.max(axis=0), noise)
-    # The samples include the noise, so only the doubt about the fit is left of their misfit.
+    scatter = _scatter(of_runs or accuracy) if noise.any() else None
+    samples = OutputSamples(expansion, surrogate.runs, residuals.max(axis=0), scatter)
+    at_extremes = samples.at_extremes if surrogate.space.k else None
+    # The samples include the noise, so only the fit's own error is left of their misfit.
     misfit = np.median(residuals, axis=0)
     misfit = np.where(
-        noise > 0, np.minimum(misfit, np.sqrt(accuracy.doubt * found.variance)), misfit
+        noise > 0, np.minimum(misfit, np.sqrt(accuracy.error_variance * found.variance)), misfit
     )
     return Estimate(
         decomposition=found,
         second=interactions(expansion.terms, expansion.coefficients),
-        box=Extremes(expansion, floor, noise)
+        box=ExpansionBounds(expansion, floor, noise)
         if surrogate.space.k
         else KnownBounds.without_box(found),
         constant=surrogate.constant,
         error=accuracy.error,
         n_blind=n_blind,
-        distribution=Distribution(samples, misfit, may_have_gaps=False),
+        distribution=Distribution(samples, misfit, may_have_gaps=False, at_extremes=at_extremes),
         noise=noise,
     )
+
+
+def _scatter(accuracy: Accuracy) -> Scatter:
+    """Return the surrogate's leave-one-out residuals, scaled to the variance of the noise."""
+    surrogate = accuracy.surrogate
+    white = surrogate.of_mean_layer(lambda posterior: posterior.white_residuals)
+    residuals = white * np.sqrt(accuracy.noise / np.mean(white**2, axis=0).clip(NO_VARIANCE))
+    left_out = surrogate.of_mean_layer(lambda posterior: posterior.left_out)
+    y = surrogate.runs.reshape(surrogate.n_points, -1, len(surrogate.unit)).mean(axis=1)
+    return Scatter(y - left_out * surrogate.unit, residuals * surrogate.unit)

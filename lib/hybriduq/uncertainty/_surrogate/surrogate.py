@@ -9,6 +9,7 @@ import numpy as np
 from hybriduq.uncertainty._surrogate.basis import Bases
 from hybriduq.uncertainty._surrogate.expansion import Expansion
 from hybriduq.uncertainty._surrogate.groups import Group, fit_groups, to_layers
+from hybriduq.uncertainty._surrogate.posterior import Posterior
 from hybriduq.uncertainty._terms import closure, significant
 from hybriduq.uncertainty.method import constant_outputs
 from hybriduq.uncertainty.space import Array
@@ -104,6 +105,13 @@ class Surrogate:
         for group in self.groups:
             values[..., group.outputs] = value(group)
         return values
+
+    def of_mean_layer(self, residuals: Callable[[Posterior], Array]) -> Array:
+        """Gather signed ``residuals`` (runs, m). An ensemble's are those of its members' mean."""
+        return self.by_output(
+            lambda group: (residuals(group.posterior) * group.span)[:, : len(group.outputs)],
+            (self.n_points,),
+        )
 
     def select(self, group: Group, squares: Array, share: float, most: int) -> tuple[Array, ...]:
         """Return the terms and layers that matter in ``squares`` (P, layers, m), a closed set."""

@@ -11,39 +11,23 @@ import numpy as np
 from scipy import stats
 
 from hybriduq.covariance import variance_inflation
-from hybriduq.uncertainty._surrogate.accuracy import (
-    LEVEL,
-    NO_VARIANCE,
-    WATCHED,
-    Accuracy,
-    WhiteNoise,
-)
+from hybriduq.uncertainty._surrogate.accuracy import NO_VARIANCE, Accuracy, WhiteNoise
 from hybriduq.uncertainty._surrogate.basis import DEGREE, Bases
-from hybriduq.uncertainty._surrogate.explorer import (
-    FEWEST_POINTS,
-    FURTHEST,
-    MOST_VALUES,
-    Explorer,
-    Given,
-)
+from hybriduq.uncertainty._surrogate.explorer import FEWEST_POINTS, MOST_VALUES, Given
 from hybriduq.uncertainty._surrogate.posterior import MOST_POINTS
 from hybriduq.uncertainty._surrogate.summary import estimate_of
 from hybriduq.uncertainty._surrogate.surrogate import Surrogate
+from hybriduq.uncertainty._surrogate.wide_table import narrowed, widened, within_reach
 from hybriduq.uncertainty.coverage import coverage
-from hybriduq.uncertainty.method import Estimate, Proposal, Runs, Share, answered
-from hybriduq.uncertainty.screening import blind_runs
-from hybriduq.uncertainty.space import Array, Space, corners
-from hybriduq.uncertainty.twins import random_runs
+from hybriduq.uncertainty.method import Estimate, Runs, Share
+from hybriduq.uncertainty.screening import blind_runs, random_runs
+from hybriduq.uncertainty.space import Array, Space
 
 #: The most rows of a table in one fit, which then takes a few seconds for each output.
 MOST_ROWS = 20_000
-#: An input's polynomials serve up to this normal score, and run wild beyond it.
-REACH = 5
-#: Rows beyond that reach are set aside if they are at most this share. More are fitted where they
-#: are, and that fit stands in for the model: to this error, with at most so many points.
-SET_ASIDE_SHARE, SECOND_TOL, SECOND_POINTS = 0.1, 0.001, 400
-#: An input that is positive and spans this factor is widened on a logarithmic scale.
-WIDE_FACTOR = 30
+#: Rows beyond the reach of the inputs' polynomials are set aside if they are at most this share.
+#: More make a `wide_table`.
+SET_ASIDE_SHARE = 0.1
 #: A fit with less than this error is not tried again with squeezed inputs.
 SETTLED = 0.002
 #: The error is at least this many standard errors of what the held-out residuals show. That is
@@ -101,10 +85,7 @@ def noise_by_pattern(surrogate: Surrogate) -> WhiteNoise:
     resolved = all(basis.ordered or len(basis.nodes) <= DEGREE + 1 for basis in each)
 
     # Plant data drift, so successive residuals have a correlation r.
-    residuals = surrogate.by_output(
-        lambda group: group.posterior.white_residuals[:, : len(group.outputs)],
-        (surrogate.n_points,),
-    )
+    residuals = surrogate.of_mean_layer(lambda posterior: posterior.white_residuals)
     products = np.mean(residuals[1:] * residuals[:-1], axis=0)
     r = np.clip(products / np.mean(residuals**2, axis=0).clip(NO_VARIANCE), 0, MOST_CORRELATION)
     return WhiteNoise(white * ~surrogate.constant, purity.clip(0) * resolved, variance_inflation(r))
@@ -113,7 +94,7 @@ def noise_by_pattern(surrogate: Surrogate) -> WhiteNoise:
 def given_runs(space: Space, runs: Runs) -> Given:
     """Return the runs of a table that an `Explorer` can start from."""
     x, y = _points(space, runs)
-    near = _within_reach(space, x).all(axis=1)
+    near = within_reach(space, x).all(axis=1)
     if near.sum() < FEWEST_POINTS:
         raise ValueError(
             f"Only {near.sum()} of the table's {len(x)} rows lie within the inputs' distributions."
@@ -137,11 +118,15 @@ def table_estimate(space: Space, runs: Runs) -> Estimate:
     if (n_used := len(x) * space.members) < runs.good.sum():
         notes.append(f"The fit holds {n_used:,} of the {runs.good.sum():,} rows.")
 
-    near = _within_reach(space, x)
-    inside = near.all(axis=1)
+    near = within_reach(space, x)
+    inside = np.asarray(near.all(axis=1))
     if np.mean(~inside) > SET_ASIDE_SHARE:
-        wide = _widened(space, x, np.asarray(near.all(axis=0)))
-        estimate = _narrowed(space, _best_fit(wide, x, y, runs.resolution).accuracy)
+        wide = widened(space, x, np.asarray(near.all(axis=0)))
+        accuracy = _best_fit(wide, x, y, runs.resolution).accuracy
+        estimate = narrowed(space, accuracy)
+        judging = inside if inside.sum() >= FEWEST_POINTS else np.ones_like(inside)
+        held_out_error = _held_out_error_within(accuracy.surrogate, y, judging, estimate)
+        estimate = replace(estimate, error=max(estimate.error, held_out_error))
     else:
         x, y = x[inside], y[inside]
         fit = _best_fit(space, x, y, runs.resolution)
@@ -193,7 +178,7 @@ def _held_out_error(accuracy: Accuracy, y: Array) -> float:
     Nor can any row confirm the part of the fit's SD that is due to outputs beyond theirs. That
     part counts as error, unless the small residuals show that the fit has the model's true form.
     """
-    surrogate, space, n = accuracy.surrogate, accuracy.space, len(y)
+    surrogate, space = accuracy.surrogate, accuracy.space
     y = (y - surrogate.offset) / surrogate.unit * ~surrogate.constant
     x = random_runs(space, EXTRAPOLATION_POINTS, np.random.default_rng(0))
     predicted = surrogate.expansion.predict(space.scores(x), x)
@@ -201,12 +186,35 @@ def _held_out_error(accuracy: Accuracy, y: Array) -> float:
     confirmed = np.clip(within.var(axis=0) + accuracy.noise, NO_VARIANCE, accuracy.variance)
     extrapolated = np.sqrt(accuracy.variance / confirmed) - 1
 
-    held_out = surrogate.by_output(lambda group: group.by_output(group.posterior.left_out**2), (n,))
-    r_squared = held_out / confirmed
+    r_squared = _held_out_squares(surrogate) / confirmed
     u_squared = np.mean((y - surrogate.expansion.coefficients[0]) ** 2, axis=1) / confirmed
-    standard_error = np.sqrt(np.mean(r_squared * u_squared, axis=0) / n)
     distrust = np.minimum(np.sqrt(r_squared.mean(axis=0)) / UNTRUSTED, 1)
-    return float(np.max(STANDARD_ERRORS * standard_error + distrust * extrapolated))
+    return float(np.max(_error_of_sd(r_squared, u_squared) + distrust * extrapolated))
+
+
+def _held_out_error_within(wide: Surrogate, y: Array, inside: Array, narrow: Estimate) -> float:
+    """Return the same for a wide table, from the rows ``inside`` the inputs' distributions.
+
+    Their residuals count in SDs of the ``narrow`` result. The rows spread further than that, so
+    their outputs count in their own SDs.
+    """
+    variance = np.where(narrow.constant, np.inf, narrow.decomposition.variance)
+    r_squared = _held_out_squares(wide)[inside] * wide.unit**2 / variance
+    squares = np.mean((y[inside] - y[inside].mean(axis=(0, 1))) ** 2, axis=1)
+    u_squared = squares / np.where(squares.any(axis=0), squares.mean(axis=0), np.inf)
+    return float(np.max(_error_of_sd(r_squared, u_squared)))
+
+
+def _held_out_squares(surrogate: Surrogate) -> Array:
+    """Return the squared residuals (rows, m) of predicting each row without it."""
+    return surrogate.by_output(
+        lambda group: group.by_output(group.posterior.left_out**2), (surrogate.n_points,)
+    )
+
+
+def _error_of_sd(r_squared: Array, u_squared: Array) -> Array:
+    """Return `STANDARD_ERRORS` of E[r u] (m,), from the squares of both (rows, m)."""
+    return STANDARD_ERRORS * np.sqrt(np.mean(r_squared * u_squared, axis=0) / len(r_squared))
 
 
 def _points(space: Space, runs: Runs) -> tuple[Array, Array]:
@@ -215,7 +223,7 @@ def _points(space: Space, runs: Runs) -> tuple[Array, Array]:
     if space.ensemble is not None:
         x, y = _with_every_member(space, space.positions[space.ensemble], x, y[:, 0])
     if len(x) < FEWEST_POINTS:
-        crossing = ", each with every member of the Ensemble" * (space.members > 1)
+        crossing = ", each with every member of the Ensemble" if space.members > 1 else ""
         raise ValueError(f"The table needs {FEWEST_POINTS} points or more{crossing}; got {len(x)}.")
     kept = np.sort(np.random.default_rng(0).permutation(len(x))[: most_rows(space, y.shape[2])])
     return x[kept], y[kept]
@@ -224,69 +232,12 @@ def _points(space: Space, runs: Runs) -> tuple[Array, Array]:
 def _with_every_member(space: Space, column: int, x: Array, y: Array) -> tuple[Array, Array]:
     """Gather the runs that differ only in the ensemble's ``column``, where no member is missing."""
     others = np.delete(x, column, axis=1)
-    _, first, point, counts = np.unique(others, True, True, True, axis=0)
+    _, first, point, counts = np.unique(
+        others, return_index=True, return_inverse=True, return_counts=True, axis=0
+    )
     rows = np.flatnonzero(counts[point] >= space.members)
     points, place = np.unique(point[rows], return_inverse=True)
     by_member = np.full((len(points), space.members, y.shape[1]), np.nan)
     by_member[place, x[rows, column].astype(int)] = y[rows]
     complete = ~np.isnan(by_member).any(axis=(1, 2))
     return x[first[points[complete]]], by_member[complete]
-
-
-def _ends(space: Space, i: int, score: float) -> tuple[float, float]:
-    """Return the least and the greatest value of variable i within this score, at any θ."""
-    variable = space.variables[i]
-    values = variable.values(np.array([-score, score]), corners(len(variable.intervals))[:, None])
-    return values.min(), values.max()
-
-
-def _within_reach(space: Space, x: Array) -> Array:
-    """Return (n, d), where each input of each row is within the reach of its polynomials."""
-    near = np.ones((len(x), space.d), dtype=bool)
-    for i, variable in enumerate(space.variables):
-        if variable.name not in space.levels:
-            low, high = variable.support if variable.bounded else _ends(space, i, REACH)
-            near[:, i] = (low <= x[:, space.positions[i]]) & (x[:, space.positions[i]] <= high)
-    if space.dependent.any():
-        near[:, space.dependent] &= np.abs(space.scores(x)[:, space.dependent]) <= REACH
-    return near
-
-
-def _widened(space: Space, x: Array, suits: Array) -> Space:
-    """Return independent inputs that span the rows as well. One that ``suits`` them is kept."""
-    inputs: dict[str, object] = {name: space.fixed.get(name) for name in space.names}
-    for i, variable in enumerate(space.variables):
-        rows = x[:, space.positions[i]]
-        low, high = _ends(space, i, FURTHEST)
-        low, high = min(low, rows.min()), max(high, rows.max())
-        if suits[i] and not (variable.intervals or space.dependent[i]):
-            inputs[variable.name] = variable.source
-        elif 0 < WIDE_FACTOR * low < high:
-            inputs[variable.name] = stats.loguniform(low, high)
-        else:
-            inputs[variable.name] = stats.uniform(low, high - low)
-    return Space(inputs)
-
-
-def _narrowed(space: Space, wide: Accuracy) -> Estimate:
-    """Analyse a surrogate over wider inputs as if it were the model, and add its own error."""
-    surrogate, rng = wide.surrogate, np.random.default_rng(0)
-    explorer = Explorer(space, SECOND_POINTS * space.members, rng)
-
-    def predict(proposal: Proposal) -> Runs:
-        y = surrogate.physical.predict(wide.space.scores(proposal.x), proposal.x)
-        return Runs(proposal.x, y, np.finfo(float).eps)
-
-    answered(explorer.fit_alone(SECOND_TOL), predict)
-    to_own_units = (surrogate.unit / explorer.surrogate.unit) ** 2
-    own = Accuracy(explorer.surrogate, WhiteNoise(wide.noise * to_own_units, purity=0))
-
-    # A change of the surrogate moves no statistic by much more than its root mean square, in SDs.
-    x, added = random_runs(space, SECOND_POINTS, rng), 0.0
-    for j in wide.least_certain(wide.doubt * wide.variance * to_own_units / own.variance, WATCHED):
-        each = wide.simulate(j).predict(wide.space.scores(x), x)
-        squares = np.quantile(np.mean((each[:, 1:] - each[:, :1]) ** 2, axis=0), LEVEL)
-        share = to_own_units[j] / own.variance[j]
-        unresolved = wide.remainder[j] * wide.variance[j] * share
-        added = max(added, wide.caution[j] * np.sqrt(squares * share) + unresolved)
-    return replace(estimate_of(own, 0), error=own.error + added)
