@@ -85,8 +85,10 @@ class Appraisal:
     ----------
     fitted
         The model, whose bands are held to the limits.
-    learner
-        The model whose uncertainty is to be reduced. It makes the same predictions.
+    root
+        R, the uncertainty that is to be reduced.
+    chain_rule
+        Leads to the weights that R describes, unless those are the network's own.
     noise
         The noise of each output that is going to be measured.
     n_samples
@@ -98,7 +100,8 @@ class Appraisal:
     """
 
     fitted: FittedModel
-    learner: FittedModel
+    root: np.ndarray
+    chain_rule: _solve.ChainRule | None
     noise: Mapping[str, ColumnNoise]
     n_samples: int
     limits: Sequence[Limit]
@@ -106,7 +109,7 @@ class Appraisal:
 
     def __call__(self, experiments: Sequence[Experiment]) -> list[Outlook | None]:
         """Return each experiment's outlook, or None if the model has no solution for it."""
-        n_unknowns = max(len(self.fitted.vector), len(self.learner.vector))
+        n_unknowns = max(len(self.fitted.vector), len(self.root))
         n_entries = len(experiments[0].times) * (len(self.noise) + len(self.limits)) * n_unknowns
         size = max(BATCH_ENTRIES // n_entries, 1)
         if len(experiments) <= size:
@@ -136,7 +139,7 @@ class Appraisal:
         solution = _solve.solve(
             equations, timeline, p, initial, tolerance=TOLERANCE, most_marching_steps=most_steps
         )
-        by_own, slopes = _slopes(self.learner, timeline, solution, list(self.noise))
+        by_own, slopes = _slopes(self.fitted, timeline, solution, [*self.noise], self.chain_rule)
         if variation := self.fitted.run_to_run:
             by_variation = slopes[..., unknowns.varying_entries] * variation.spread_of_new_run
             by_own = np.concatenate([by_own, by_variation], axis=-1)
@@ -153,8 +156,7 @@ class Appraisal:
             return np.concatenate([*sampled.swapaxes(0, 1)], axis=1)
 
         # A run's own unknowns are fitted to each column of G, with their priors as further rows.
-        posterior = self.learner.uncertainty
-        effects = whitened(slopes) @ posterior.whole_root
+        effects = whitened(slopes) @ self.root
         own = np.hstack([whitened(by_own), np.tile(self._own_priors, (len(effects), 1, 1))])
         informative = np.pad(effects, [(0, 0), (0, len(self._own_priors)), (0, 0)])
         informative -= own @ (np.linalg.pinv(own) @ informative)
@@ -195,12 +197,18 @@ class Appraisal:
 
 
 def _slopes(
-    fitted: FittedModel, timeline: _solve.Timeline, solution: _solve.Solution, names: list[str]
+    fitted: FittedModel,
+    timeline: _solve.Timeline,
+    solution: _solve.Solution,
+    names: list[str],
+    chain_rule: _solve.ChainRule | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return some outputs' derivatives by each run's own estimated start, and by the vector."""
     unknowns = fitted.unknowns
     equations, p, _ = unknowns.unpack(fitted.vector)
-    by_start, by_rest = unknowns.sensitivities(equations, timeline, p, solution, names)
+    by_start, by_rest = unknowns.sensitivities(
+        equations, timeline, p, solution, names, chain_rule=chain_rule
+    )
     if not np.isfinite(by_rest).all():
         raise _solve.SimulationError("The sensitivities are not finite.")
     # The estimated initial values of the earlier experiments have no effect on a new one.

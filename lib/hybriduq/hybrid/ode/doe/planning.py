@@ -27,7 +27,7 @@ from hybriduq.hybrid.ode.doe.information import (
     gain_in_parameters,
     gain_in_predictions,
 )
-from hybriduq.hybrid.ode.doe.unknown_functions import with_unknown_functions
+from hybriduq.hybrid.ode.doe.unknown_functions import as_unknown_functions
 from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.uncertainty.decisions import Decisions, Steps
@@ -103,7 +103,8 @@ def plan_experiment(
     checked_names("limits", limits, output_names(spec))
     appraisal = Appraisal(
         fitted,
-        learner=fitted,
+        root=fitted.uncertainty.whole_root,
+        chain_rule=None,
         noise=_planned_noise(fitted, noise, measure),
         n_samples=len(base.times),
         limits=read_specification(limits) if limits else [],
@@ -120,8 +121,8 @@ def plan_experiment(
     if spec.has_network:
         typical = planned(sample[:N_TYPICAL])
         features = np.vstack([each.features for each in _of_interest(appraisal, typical)])
-        learner = with_unknown_functions(fitted, features)
-        appraisal = replace(appraisal, learner=learner)
+        root, chain_rule = as_unknown_functions(fitted, features)
+        appraisal = replace(appraisal, root=root, chain_rule=chain_rule)
         weights = sum(each.effects.T @ each.effects for each in _of_interest(appraisal, typical))
         gain = partial(gain_in_predictions, weights=np.asarray(weights))
 

@@ -10,15 +10,13 @@ with M random frequencies ω and phases φ, and with standard normal amplitudes 
 linearised in a, and the experiments so far give the posterior of a and of the parameters.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
-
 import numpy as np
 from scipy import linalg
 
 from hybriduq.covariance import variance_inflation
-from hybriduq.hybrid.ode.learned.embedding import EmbeddedNetwork
+from hybriduq.hybrid.ode._solve import ChainRule
+from hybriduq.hybrid.ode.definition.user_functions import Values
+from hybriduq.hybrid.ode.equations import HybridEquations
 from hybriduq.hybrid.ode.learned.scaling import ROUND_OFF
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 
@@ -30,79 +28,53 @@ CORRELATION_LENGTH = 0.4
 FREEDOM = 7
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Waves(EmbeddedNetwork):
-    """A network whose weights are the amplitudes. It serves only where they are zero.
+def _waves(equations: HybridEquations, span: np.ndarray) -> ChainRule:
+    """Return the chain rule to the amplitudes, for scaled features with the ranges ``span``."""
+    network, rng = equations.network, np.random.default_rng(0)
+    assert network is not None
+    by_branch = []
+    for branch in network.branches:
+        varied = [i for i in branch.seen if span[i] > ROUND_OFF]
+        shape = branch.perceptron.n_outputs, N_WAVES
+        lengths = CORRELATION_LENGTH * np.sqrt(len(varied)) * span[varied]
+        own = np.zeros((len(span), *shape))
+        own[varied] = rng.normal(0, 1 / lengths[:, None, None], own[varied].shape)
+        by_branch.append(own / np.sqrt(rng.chisquare(FREEDOM, shape) / FREEDOM))
+    frequencies = np.hstack(by_branch)  # (n_features, n_outputs, M)
+    phases = rng.uniform(0, 2 * np.pi, (network.n_outputs, N_WAVES))
 
-    Attributes
-    ----------
-    fitted_function
-        The map from the features to the outputs of the fitted network.
-    frequencies
-        Shape ``(n_features, n_outputs, M)``.
-    phases
-        Shape ``(n_outputs, M)``.
-    """
+    def by_amplitudes(t: np.ndarray, y: np.ndarray, p: Values, slopes: np.ndarray) -> np.ndarray:
+        x = equations.features(t, equations.physical(y), p)
+        waves = np.sqrt(2 / N_WAVES) * np.cos(np.tensordot(x, frequencies, 1) + phases)
+        by_outputs = slopes[..., -len(phases) :, None]
+        return (by_outputs * waves[:, None]).reshape(*slopes.shape[:2], -1)
 
-    fitted_function: Callable[[Any], Any]
-    frequencies: np.ndarray
-    phases: np.ndarray
-
-    @classmethod
-    def around(cls, network: EmbeddedNetwork, weights: np.ndarray, span: np.ndarray) -> Self:
-        """Return the waves about a fitted network, for scaled features with the ranges ``span``."""
-        rng = np.random.default_rng(0)
-        frequencies = []
-        for branch in network.branches:
-            varied = [i for i in branch.seen if span[i] > ROUND_OFF]
-            shape = branch.perceptron.n_outputs, N_WAVES
-            lengths = CORRELATION_LENGTH * np.sqrt(len(varied)) * span[varied]
-            own = np.zeros((len(span), *shape))
-            own[varied] = rng.normal(0, 1 / lengths[:, None, None], own[varied].shape)
-            frequencies.append(own / np.sqrt(rng.chisquare(FREEDOM, shape) / FREEDOM))
-        phases = rng.uniform(0, 2 * np.pi, (network.n_outputs, N_WAVES))
-        units = {field.name: getattr(network, field.name) for field in fields(EmbeddedNetwork)}
-        units["anchor"] = np.zeros(phases.size)
-        function = network.bind(weights)
-        return cls(
-            **units, fitted_function=function, frequencies=np.hstack(frequencies), phases=phases
-        )
-
-    def bind(self, weights: Any) -> Callable[[Any], Any]:
-        return self.fitted_function
-
-    def by_weights(self, weights: np.ndarray, x: np.ndarray, by_outputs: np.ndarray) -> np.ndarray:
-        waves = np.sqrt(2 / N_WAVES) * np.cos(np.tensordot(x, self.frequencies, 1) + self.phases)
-        return (by_outputs[..., None] * waves[:, None]).reshape(*by_outputs.shape[:2], -1)
+    return by_amplitudes
 
 
-def with_unknown_functions(fitted: FittedModel, features: np.ndarray) -> FittedModel:
-    """Return the model that predicts alike, but whose weights are the amplitudes.
+def as_unknown_functions(fitted: FittedModel, features: np.ndarray) -> tuple[np.ndarray, ChainRule]:
+    """Return the posterior's root with amplitudes in place of weights, and the chain rule to them.
 
     ``features (n, d)`` are points of the region of interest, as the network sees them.
     """
-    misfit = fitted.misfit()
+    misfit, unknowns = fitted.misfit(), fitted.unknowns
     point = misfit.evaluate(fitted.vector)
-    equations, _, _ = fitted.unknowns.unpack(fitted.vector)
+    equations, _, _ = unknowns.unpack(fitted.vector)
     span = np.ptp(np.vstack([misfit.features_at_rows(point), features]), axis=0)
-
-    assert equations.network is not None
-    waves = _Waves.around(equations.network, equations.weights, span)
-    misfit = misfit.changed(network=waves)
-    unknowns = misfit.unknowns
-    point = replace(point, vector=unknowns.silent(fitted.estimates))
+    chain_rule = _waves(equations, span)
+    jacobian = misfit.jacobian(point, chain_rule)
 
     # Before any data, a mechanistic entry is uncertain by its own size.
     sizes = np.maximum(np.abs(fitted.estimates), unknowns.usual_sizes(point.solution.size))
-    prior_sd = np.append(sizes, np.ones(len(waves.anchor)))
+    n_amplitudes = jacobian.shape[1] - len(sizes)
+    prior_sd = np.append(sizes, np.ones(n_amplitudes))
 
     measured, posterior = misfit.measurements, fitted.uncertainty
     sd = measured.noise_sd(posterior.noise_parts, point.residuals)
     sd *= np.sqrt(variance_inflation(posterior.autocorrelation))[measured.output]
-    _, prior_slopes = unknowns.prior_residuals(point.vector)
-    slopes = np.vstack([misfit.jacobian(point) / sd[:, None], prior_slopes]) * prior_sd
+    _, prior_slopes = unknowns.prior_residuals(np.pad(fitted.estimates, (0, n_amplitudes)))
+    slopes = np.vstack([jacobian / sd[:, None], prior_slopes]) * prior_sd
     # With T'T = I + B'B, the root of the posterior covariance is T⁻¹.
     _, triangle = np.linalg.qr(np.vstack([slopes, np.eye(len(prior_sd))]))
     root = prior_sd[:, None] * linalg.solve_triangular(triangle, np.eye(len(prior_sd)))
-    posterior = replace(posterior, root=root, null_directions=root[:, :0])
-    return replace(fitted, unknowns=unknowns, vector=point.vector, posterior=posterior)
+    return root, chain_rule

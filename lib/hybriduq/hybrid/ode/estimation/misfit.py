@@ -148,12 +148,17 @@ class Misfit:
             vector, STEPS_PER_EXPERIMENT * len(self.experiments) + STEPS_PER_CORNER * n_corners
         )
 
-    def jacobian(self, evaluation: Evaluation) -> np.ndarray:
-        """Return the derivatives of the residuals by the vector, of shape ``(n, K)``."""
+    def jacobian(
+        self, evaluation: Evaluation, chain_rule: _solve.ChainRule | None = None
+    ) -> np.ndarray:
+        """Return the derivatives of the residuals by the vector, of shape ``(n, K)``.
+
+        A ``chain_rule`` puts other weights in the place of the network's.
+        """
         unknowns, measured = self.unknowns, self.measurements
         equations, p, _ = unknowns.unpack(evaluation.vector)
         by_own_initial, by_rest = unknowns.sensitivities(
-            equations, self.timeline, p, evaluation.solution, measured.names
+            equations, self.timeline, p, evaluation.solution, measured.names, chain_rule=chain_rule
         )
         cells = measured.row, measured.output
         by_initial = np.zeros((len(measured.values), unknowns.initial_entries.size))
