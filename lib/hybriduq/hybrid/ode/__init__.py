@@ -8,7 +8,7 @@ differential equation is. The packages follow the course of the work:
 3. `learned` puts a network into the equations.
 4. `estimation` fits the parameters and the network.
 5. `inference` says how far the fit can be trusted. `fit_results`, `report` and `figures` show it.
-6. `simulation` predicts with the fitted model.
+6. `simulation` predicts with the fitted model, for the runs that `predictor` reads from a call.
 7. `doe` chooses the next experiment, and `laws` finds a formula that can take the network's place.
 
 Four engines are private: `_solve` holds the solvers, `_search` looks for the best mechanistic fit,

@@ -3,39 +3,35 @@
 `HybridODE` is what a user holds. Its methods hand their work to the other modules of this package,
 so this page shows the whole course: describe the model, fit it, and then predict with it or pass it
 on to `analyze`. The differential equation itself is in `equations`, and the methods that report
-a fit, or plan the next experiment from it, are in `fit_results`.
+a fit, or plan the next experiment from it, are in `fit_results`. `predictor` holds the steps that
+all predictions share.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from hybriduq.hybrid.ode import report
-from hybriduq.hybrid.ode._solve import SimulationError
 from hybriduq.hybrid.ode.data.measurements import sd_columns
 from hybriduq.hybrid.ode.data.reader import checked_tables, read_experiments
-from hybriduq.hybrid.ode.data.stacked import SplitData, as_in_fit, split_data
-from hybriduq.hybrid.ode.data.starts import estimating_starts, start_for_prediction, starts_for_fit
+from hybriduq.hybrid.ode.data.stacked import split_data
+from hybriduq.hybrid.ode.data.starts import estimating_starts, starts_for_fit
 from hybriduq.hybrid.ode.definition.arguments import UserFunction, specify
 from hybriduq.hybrid.ode.equations import HybridEquations
 from hybriduq.hybrid.ode.estimation.fitting import FitOptions
 from hybriduq.hybrid.ode.estimation.gross_values import fit_without_gross_values
 from hybriduq.hybrid.ode.estimation.mixed_effects import fit_varying
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
-from hybriduq.hybrid.ode.fit_results import FitResults
+from hybriduq.hybrid.ode.predictor import PredictionSteps
 from hybriduq.hybrid.ode.simulation.inside import where_inside
-from hybriduq.hybrid.ode.simulation.prediction import FittedModel, RunToPredict, predict_experiment
+from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.hybrid.ode.simulation.response import Response
-from hybriduq.hybrid.ode.simulation.rivals import averaged_bands
-from hybriduq.hybrid.ode.simulation.running import beside_samples, updated
 from hybriduq.threads import single_threaded_torch
 
 
-class HybridODE(FitResults):
+class HybridODE(PredictionSteps):
     """dy/dt = rhs(t, y, p) + network(features), fitted to experiments.
 
     Parameters
@@ -180,7 +176,6 @@ class HybridODE(FitResults):
             t0=t0,
         )
         self._seed = int(np.random.default_rng(rng).integers(2**32))
-        self._experiment_column: Hashable | None = None
         # Until the fit nothing is unknown, so that a model without a network can simulate at once.
         start = np.array([[*self.structure.initial.values()]])
         self._fitted = FittedModel(Unknowns(self.structure, start, {}), np.empty(0))
@@ -401,74 +396,3 @@ class HybridODE(FitResults):
         if len(runs) > 1:
             raise TypeError("A response describes one experiment. Give one table, not several.")
         return Response(*runs[0])
-
-    def _predict(
-        self,
-        method: Callable[..., Any],
-        data: Any,
-        time: str | None,
-        run: dict[str, Any],
-        level: float | None,
-        noise: bool = False,
-    ) -> Any:
-        """Tabulate the quantities of ``method``. A rate law's bands allow for its rivals."""
-        split, runs = self._read(data, time, **run)
-        tables = self._tabulate(method, runs, level, noise)
-        if level is None or not self._rivals:
-            return split.join(tables)
-
-        by_model, weights = [tables], [1 - sum(weight for _, weight in self._rivals)]
-        for rival, weight in self._rivals:
-            with suppress(SimulationError):  # a law that has no solution here is not the true one
-                _, runs = rival._read(data, time, **run)
-                by_model.append(rival._tabulate(method, runs, level, noise))
-                weights.append(weight)
-        by_run = zip(*by_model, strict=True)
-        return split.join([averaged_bands(tables, weights, level) for tables in by_run])
-
-    def _tabulate(
-        self,
-        method: Callable[..., Any],
-        runs: list[RunToPredict],
-        level: float | None,
-        noise: bool = False,
-    ) -> list[pd.DataFrame]:
-        if level is not None:
-            self._require_fit(level=level)
-        tables = []
-        for fitted, experiment, index in runs:
-            included = self._noise_of(fitted.of_run(index)) if noise else {}
-            tables.append(predict_experiment(fitted, experiment, index, method, level, included))
-        return tables
-
-    def _read(
-        self,
-        data: Any,
-        time: str | None,
-        *,
-        experiment: Any = None,
-        initial: Any = None,
-        events: Any = None,
-        t0: Any = None,
-        given: Any = None,
-    ) -> tuple[SplitData, list[RunToPredict]]:
-        """Read the experiments of a prediction, and find the model that applies to each."""
-        if self.structure.has_network or given is not None:
-            self._require_fit()
-        spec, known = self._fitted.unknowns.spec, self._experiments
-        time = time or (known[0].time if known else "t")
-        columns = known[0].sd_columns if known else {}
-        noise = self._noise_of(self._fitted.of_run(None)) if known else {}
-        if experiment is None:
-            experiment = as_in_fit(data, self._experiment_column)
-
-        split = split_data(data, experiment)
-        whole = split if given is None else beside_samples(spec, split, given, time)
-        runs = read_experiments(
-            spec, whole, time, initial, events, t0=t0, sd_columns=columns, fitted=known
-        )
-        if given is not None:
-            return split, [updated(self._fitted, run, noise) for run in runs]
-        runs = checked_tables(spec, runs, is_fit=False, is_split=experiment is False)
-        runs = [start_for_prediction(spec, run, noise) for run in runs]
-        return split, [RunToPredict(self._fitted, run, run.index_in_fit) for run in runs]
