@@ -84,6 +84,22 @@ def test_states_that_no_input_moves_are_not_taken_for_mixed_runs(model):
     np.testing.assert_allclose(result["T"].mean, 1 / (1 + TABLE["t"]), rtol=1e-5)
 
 
+def test_a_state_that_no_input_moves_is_constant_inside_a_function_too(tmp_path):
+    def series(t, y, p):
+        return {"A": -y["A"], "B": y["A"] - p["k"] * y["B"]}
+
+    response = hq.HybridODE(series, {"A": 1, "B": 0}, {"k": 2.0}).response([1.0, 3.0])
+
+    def reactor(k):
+        y = response(k=k)
+        return {"conversion": 1 - y["A"], "B": y["B"]}
+
+    for _ in ("made", "stored"):
+        result = hq.analyze(reactor, {"k": stats.uniform(2, 6)}, store=tmp_path / "runs")
+        np.testing.assert_array_equal(result["conversion"].variance, 0)
+        assert (result["B"].variance > 0).all() and result.n_runs < 4_000
+
+
 def test_a_run_without_draws_has_the_same_digits_in_any_batch(model):
     response, starts = model.response(TABLE, events=EVENTS), np.linspace(0.1, 0.2, CROWD)
     np.testing.assert_allclose(response(B=starts[5])["B"][0], response(B=starts)["B"][5], 1e-10)

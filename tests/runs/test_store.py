@@ -163,6 +163,62 @@ def test_another_study_is_refused_and_loses_nothing(store, model, options, messa
     assert len(run(product, store, vectorized=vectorized, **ONE_ROUND)[1]) == 2
 
 
+def with_dip(depth):
+    """Return a model that differs from `product` only in a fifth of its runs, in their middle."""
+    return lambda a, b: a * b * (1 - depth * (np.abs(a * b - 0.95) < 0.1))
+
+
+@pytest.mark.parametrize("vectorized", [True, False])
+@pytest.mark.parametrize("original", [product, with_dip(0)], ids=["code", "number"])
+def test_an_edit_that_spares_the_extreme_runs_is_refused(store, original, vectorized):
+    options = {"vectorized": vectorized, "method": "qmc", "max_runs": 500}
+    run(original, store, **options)
+    with pytest.raises(ValueError, match="changed"):
+        run(with_dip(0.3), store, **options)
+    assert len(run(original, store, **options)[1]) == 2
+
+
+def test_an_edit_that_changes_no_run_is_checked_once(store):
+    first, _ = run(product, store, **ONE_ROUND)
+    (second, checked), (_, again) = (run(with_dip(0), store, **ONE_ROUND) for _ in range(2))
+    assert (second.variance, second.n_runs) == (first.variance, first.n_runs)
+    assert (len(checked), len(again)) == (2 + 16, 2)
+
+
+SESSION = """
+import numpy as np
+
+class Tank:
+    def __init__(self):
+        self.size, self.seconds = 2.0, 0.0
+
+    def outlet(self, a, b):
+        self.seconds += 0.1
+        return a * b * self.size if "x" in {"x", "y"} else None
+
+tank, log, counts, n_calls = Tank(), [1.0] * session, {"runs": session}, session
+
+def model(a, b):
+    global n_calls
+    n_calls += 1
+    counts["runs"] += len(a)
+    log.append(a)
+    return tank.outlet(a, b)
+"""
+
+
+def test_counters_logs_and_wrappers_are_no_edit(store):
+    for session in range(3):
+        names = {"__name__": "notebook", "session": session}
+        exec(compile("\n" * session + SESSION, f"cell {session}", "exec"), names)
+        model = names["model"]
+        if session < 2:
+            hq.analyze(model, INPUTS, store=store, **ONE_ROUND)
+        else:
+            run(model, store, **ONE_ROUND)
+        assert names["counts"]["runs"] - session == (2 if session else 66)
+
+
 @pytest.mark.parametrize("vectorized", [True, False])
 def test_a_noisy_model_resumes_until_it_changes_beyond_its_noise(tmp_path, vectorized):
     rng = np.random.default_rng(0)

@@ -94,8 +94,8 @@ class Ensemble:
         The number of members. The model receives the member's index, 0 to ``size - 1``, as floats.
     is_sample
         Whether the members are the first of an endless series of independent draws, so that the
-        model takes higher indices too. `robust_optimum` then uses more of them if its probability
-        needs more. `analyze` states their sampling error, as ``draws_error``.
+        model takes higher indices too. `robust_optimum` and `failure_probability` then take as
+        many as they need. `analyze` states their sampling error, as ``draws_error``.
     """
 
     size: int

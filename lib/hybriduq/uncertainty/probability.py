@@ -173,7 +173,7 @@ def failure_probability(
     generator = np.random.default_rng(seed_of(rng))
 
     # The checks of a noisy model repeat runs, and must leave half of them to the estimate.
-    running["max_runs"] = budget // 2
+    running |= {"max_runs": budget // 2, "level_unmoved": False}
     with Runner(model, space, vectorized=vectorized, failed=failed, **running) as runner:
 
         def margins_of(y: Array) -> Array:

@@ -148,7 +148,7 @@ def robust_optimum(
     generator = np.random.default_rng(rng)
     n_samples = 2 ** int(np.ceil(np.log2(n_samples)))
 
-    with Runner(model, space, failed="raise", **options) as runner:
+    with Runner(model, space, failed="raise", level_unmoved=False, **options) as runner:
 
         def run(x: Array) -> dict[Any, Array]:
             y = runner(x)

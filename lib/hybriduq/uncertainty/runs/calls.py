@@ -5,6 +5,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,16 @@ import numpy as np
 Outputs = dict[Any, np.ndarray]
 
 SCALAR_REMEDY = "If the model is written for one run at a time, pass vectorized=False."
+
+_solver_tolerances: ContextVar[list[float]] = ContextVar("the solvers' in the current call")
+
+
+def note_solver_tolerance(tolerance: float) -> None:
+    """Tell the analysis that is calling a model, if any, that its outputs come from a solver.
+
+    It then does not take that solver's relative error for the effect of an input.
+    """
+    _solver_tolerances.get([]).append(tolerance)
 
 
 def check_signature(model: Callable[..., Any], names: Sequence[str]) -> None:
@@ -55,6 +66,7 @@ class CallOutcome:
     outputs: Outputs = field(default_factory=dict)
     reason: str = ""  #: why there are no outputs, such as "returned None"
     error: Exception | None = None  #: what the model raised
+    solver_tolerance: float = 0.0  #: the loosest of the solvers that the model used
 
 
 @dataclass(frozen=True)
@@ -66,16 +78,20 @@ class Call:
     rows: np.ndarray
 
     def __call__(self) -> CallOutcome:
+        tolerances = [getattr(self.model, "solver_tolerance", 0.0)]
+        outer_call = _solver_tolerances.set(tolerances)
         try:
             returned = self.model(**self.arguments)
         except Exception as error:
             return CallOutcome(
                 self.rows, reason=f"raised {type(error).__name__}: {error}", error=error
             )
+        finally:
+            _solver_tolerances.reset(outer_call)
         if returned is None:
             return CallOutcome(self.rows, reason="returned None")
         outputs = {name: _as_array(name, value) for name, value in _by_name(returned).items()}
-        return CallOutcome(self.rows, outputs)
+        return CallOutcome(self.rows, outputs, solver_tolerance=max(tolerances))
 
 
 def _by_name(returned: Any) -> dict[Any, Any]:

@@ -50,7 +50,7 @@ class Recall:
             ledger = self.ledger(proposal)
             if len(ledger.open_rows) or not layout or (ledger.reasons and not analysis.skips):
                 return ledger
-            y = ledger.outputs(sum(layout.sizes))
+            y = self.store.unmoved.levelled(ledger.outputs(sum(layout.sizes)))
             analysis.tell(Runs(ledger.x, y, layout.resolution, noisy, ledger.failures, n_extra))
             n_extra = 0
         return None

@@ -13,11 +13,10 @@ from hybriduq.uncertainty._sampling.blocks import Blocks
 from hybriduq.uncertainty._sampling.double_loop import SEQUENCES, summary
 from hybriduq.uncertainty._sampling.race import Race
 from hybriduq.uncertainty._sampling.sampler import Sample, Sampler
-from hybriduq.uncertainty._surrogate.explorer import LEAST_POINTS, Explorer, can_cross
+from hybriduq.uncertainty._surrogate.explorer import LEAST_POINTS, can_cross
 from hybriduq.uncertainty._surrogate.table_fit import refitted
 from hybriduq.uncertainty.method import Estimate, KnownBounds, Proposal, Proposing, Runs, answered
 from hybriduq.uncertainty.runs.matching import NearRuns
-from hybriduq.uncertainty.runs.recall import Recall
 from hybriduq.uncertainty.runs.store import Store
 from hybriduq.uncertainty.space import Space
 
@@ -42,7 +41,7 @@ def released_estimate(analysis: Any, store: Store, n_check_runs: int) -> Estimat
     rng.spawn(SURROGATE_GENERATORS * had_surrogate)
     sampled = None if space.k else _stored_sample(space, runs, rng)
     has_points = (had_surrogate or space.k) and (n_scattered or space.members > 1)
-    fitted = _stored_surrogate(analysis, store, runs) if has_points else None
+    fitted = _stored_surrogate(space, runs) if has_points else None
     if not (found := min(filter(None, [sampled, fitted]), key=lambda e: e.error, default=None)):
         return None
 
@@ -62,19 +61,8 @@ def released_estimate(analysis: Any, store: Store, n_check_runs: int) -> Estimat
     return found
 
 
-def _stored_surrogate(analysis: Any, store: Store, runs: Runs) -> Estimate | None:
-    """Return the estimate of a surrogate: grown as the release grew it, or else fitted at once."""
-    space, recall = store.space, Recall(store)
-
-    def look_up(proposal: Proposal) -> Runs:
-        ledger = recall.ledger(proposal)
-        return Runs(ledger.x, ledger.y, runs.resolution)
-
-    if store.n_settled() == (len(runs.y), len(runs.y)):  # all are exchangeable
-        explorer = Explorer(space, len(runs.y), np.random.default_rng(analysis.seed))
-        answered(explorer.fit_alone(analysis.tol), look_up)
-        if explorer.meets(analysis.tol):
-            return explorer.estimate()
+def _stored_surrogate(space: Space, runs: Runs) -> Estimate | None:
+    """Return the estimate of a surrogate that is fitted to all runs."""
     try:
         return refitted(space, runs, may_be_noisy=False)
     except ValueError:  # no point has every member of the ensemble

@@ -8,6 +8,7 @@ The repeats also show which outputs no input moves, and only a solver's error do
 a reactant when only a later reaction is uncertain.
 """
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,12 @@ from hybriduq.uncertainty.runs.calls import label
 
 #: A difference matters above this share of the output's standard deviation over the runs.
 SPREAD_SHARE = 0.01
-#: An adaptive solver's steps depend on the batch. Where an output hardly varies, as at a steady
-#: state, that may exceed its spread; it is forgiven up to this share of the output's largest value.
+#: No solver's error is taken to exceed this share of the output's largest value. It is SciPy's
+#: default tolerance. Up to that, a repeated run may differ, since the steps depend on the batch.
 SOLVER_SHARE = 1e-3
-#: A column shows only a solver's error if its range over the runs is at most this many times that
-#: error, and at most this share of the output's largest value.
-UNMOVED_RANGE, UNMOVED_SHARE = 10, 1e-4
+#: The error that a few runs show, or that a solver states, may be this many times greater over a
+#: round of runs, and as many times again far out in the tails.
+ERROR_GROWTH = 10
 #: Below this share of an output's largest value, a solver's error is absolute and not relative.
 ABSOLUTE_BELOW = 0.01
 #: Round-off, in units of the outputs' resolution.
@@ -97,13 +98,23 @@ class Repeats:
         ``usual_runs``, the second is left out.
         """
         for order in self._order[::-1], self._order:
-            found = self._difference_of(order[0], limit)
-            for share in CONFIRMING_SHARES:
-                if found and self.noisy:
-                    found = self._difference_of(order[int(share * len(order))], limit)
+            found = self._confirmed_difference(order, limit)
             if found or (self.noisy and self.n_runs >= usual_runs):
                 return found
         return ""
+
+    def difference_anywhere(self, limit: float) -> str:
+        """Repeat every run. Describe how the worst differs by more than ``limit`` tolerances."""
+        differences = np.full(len(self.x), np.inf)
+        with contextlib.closing(self.batches.run(self.x, np.arange(len(self.x)))) as outcomes:
+            for outcome in outcomes:
+                if (again := self.batches.flatten(outcome, self.x)) is not None:
+                    gaps = np.abs(again - self.y[outcome.rows])
+                    differences[outcome.rows] = [self._in_tolerances(gap) for gap in gaps]
+        differences[np.isnan(differences)] = np.inf
+        if differences.max() <= limit:
+            return ""
+        return self._confirmed_difference(np.argsort(-differences, kind="stable"), limit)
 
     def look_for_noise(self) -> None:
         """Repeat one run, of a model that cannot mix runs. Any difference is then noise."""
@@ -119,10 +130,18 @@ class Repeats:
         """
         size = np.maximum(np.abs(self.y).max(axis=0), ABSOLUTE_BELOW * self._largest)
         error = np.maximum(self._largest_gap, solver_tolerance * size)
-        spread, margins = np.ptp(self.y, axis=0), UNMOVED_SHARE * self._largest
-        is_explained = (error > self._round_off) & (spread <= UNMOVED_RANGE * error)
-        columns = np.flatnonzero(is_explained & (spread <= margins))
+        margins = np.minimum(ERROR_GROWTH**2 * error, self._solver_error)
+        is_explained = np.ptp(self.y, axis=0) <= margins / ERROR_GROWTH
+        columns = np.flatnonzero(is_explained & (error > self._round_off))
         return Unmoved(columns.tolist(), self.y[0, columns].tolist(), margins[columns].tolist())
+
+    def _confirmed_difference(self, order: np.ndarray, limit: float) -> str:
+        """Describe how the first of these rows differs. With noise, some later ones must too."""
+        found = self._difference_of(order[0], limit)
+        for share in CONFIRMING_SHARES:
+            if found and self.noisy:
+                found = self._difference_of(order[int(share * len(order))], limit)
+        return found
 
     def _difference_of(self, row: int, limit: float) -> str:
         """Repeat a run until it agrees to within its noise, or else describe how it differs."""

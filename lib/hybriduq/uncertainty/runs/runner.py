@@ -12,6 +12,7 @@ from hybriduq.threads import single_threaded
 from hybriduq.uncertainty.method import Proposal, Runs
 from hybriduq.uncertainty.runs.batches import PILOT, Batches
 from hybriduq.uncertainty.runs.calls import SCALAR_REMEDY, CallOutcome, Layout, check_signature
+from hybriduq.uncertainty.runs.fingerprint import fingerprint
 from hybriduq.uncertainty.runs.ledger import Ledger, attach_good_runs, failure_report
 from hybriduq.uncertainty.runs.recall import Recall
 from hybriduq.uncertainty.runs.repeatability import Repeats, Unmoved
@@ -25,6 +26,9 @@ MOST_HALVED = 1_000
 KEPT_VALUES = 10_000_000
 #: The stored runs among which two are chosen to be repeated.
 COMPARED_RUNS = 256
+#: After an edit of the model, this share of the stored runs is repeated, within these limits. 300
+#: find an edit that changes one run in a hundred.
+SHARE_AFTER_EDIT, REPEATS_AFTER_EDIT = 0.1, (16, 300)
 #: A stored run may differ by this many times the jitter that the model showed when it was stored,
 #: but always by the least share of the tolerance, and never by more than all of it.
 JITTER_MARGIN, LEAST_SHARE = 1e3, 1e-3
@@ -52,7 +56,8 @@ class Runner:
     The columns are the inputs of ``space``. The other arguments are those of `analyze`.
 
     A failed run raises `FailedRunsError`. With ``failed="skip"`` its outputs are NaN instead,
-    unless the first runs all fail. The checks keep within ``max_runs`` if they can.
+    unless the first runs all fail. The checks keep within ``max_runs`` if they can. With
+    ``level_unmoved``, an output that shows nothing but a solver's error comes back as a constant.
 
     Attributes
     ----------
@@ -77,6 +82,7 @@ class Runner:
         store: str | os.PathLike[str] | None = None,
         model_id: str | None = None,
         progress: bool = True,
+        level_unmoved: bool = True,
     ) -> None:
         check_signature(model, space.names)
         self.space, self.vectorized, self._skip = space, vectorized, skips_failed(failed)
@@ -86,8 +92,8 @@ class Runner:
         self.failures: list[str] = []
         self._n_answered = self._n_rounds = 0
         self._ledgers: list[Ledger] = []
-        self._solver_tolerance = getattr(model, "solver_tolerance", 0.0)
-        self._unmoved = Unmoved([], [], [])
+        self._solver_tolerance = 0.0
+        self._unmoved, self._level_unmoved = Unmoved([], [], []), level_unmoved
         self._checked, self._max_runs, self._n_charged = False, max_runs or np.inf, 0
 
         self.store: Store | None = None
@@ -95,6 +101,7 @@ class Runner:
             if store is not None:
                 self.store = Store(store, space, model_id)
                 resources.callback(self.store.close)
+                self._fingerprint = fingerprint(model)
                 self._check_store(self.store)
                 self._recall = Recall(self.store)
             # Left unset, `disable` follows the TQDM_DISABLE variable.
@@ -107,7 +114,11 @@ class Runner:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._resources.close()
+        with self._resources:
+            if self.store and error is None:
+                # What has changed during the runs is a counter or a log, and no part of the model.
+                lasting = self._fingerprint & fingerprint(self._batches.model)
+                self.store.note(fingerprint=sorted(lasting))
         if isinstance(error, KeyboardInterrupt) and self._ledgers:
             n_good = attach_good_runs(error, self._ledgers, self.space, self._batches.layout)
             resume = "The same call resumes" if self.store else "With store=, a call would resume"
@@ -158,7 +169,9 @@ class Runner:
 
         self.failures += ledger.failures
         self._n_answered += len(ledger.x)
-        y = self._unmoved.levelled(ledger.outputs(sum(self.layout.sizes)))
+        y = ledger.outputs(sum(self.layout.sizes))
+        if self._level_unmoved:
+            y = self._unmoved.levelled(y)
         if self._n_answered * (len(self.space.names) + y.shape[1]) > KEPT_VALUES:
             self._ledgers.pop()
         n_extra = self._n_extra_checks - self._n_charged
@@ -175,6 +188,9 @@ class Runner:
     @single_threaded(False)
     def _run(self, ledger: Ledger, rows: np.ndarray) -> None:
         """Make runs, until all are settled or an error is certain and more would be a waste."""
+        if self.store and not self._n_rounds:
+            # If this call breaks off, the model may need mending, which must cost no repeats.
+            self.store.note(fingerprint=[])
         self._n_rounds += 1
         self._bar.total += len(rows)
         self._bar.set_description(f"Model runs to round {self._n_rounds}", refresh=False)
@@ -192,6 +208,7 @@ class Runner:
 
     def _enter(self, ledger: Ledger, outcome: CallOutcome) -> None:
         """Enter an outcome in the ledger and the store."""
+        self._solver_tolerance = max(self._solver_tolerance, outcome.solver_tolerance)
         rows, y = outcome.rows, self._batches.flatten(outcome, ledger.x)
         good = np.zeros(len(rows), dtype=bool) if y is None else np.isfinite(y).all(axis=1)
         if y is not None and good.any():
@@ -242,16 +259,22 @@ class Runner:
         self._batches.layout = store.layout
         jitter = store.fact("jitter")
         limit = 1.0 if jitter is None else np.clip(JITTER_MARGIN * jitter, LEAST_SHARE, 1.0)
-        repeats = Repeats(self._batches, x, y, bool(store.fact("noisy")))
+        noisy = bool(store.fact("noisy"))
+        # A function that only wraps the model adds to the fingerprint, and takes nothing from it.
+        is_edited = not self._fingerprint.issuperset(store.fact("fingerprint") or [])
         try:
-            difference = repeats.difference(limit)
+            difference = Repeats(self._batches, x, y, noisy).difference(limit)
+            if is_edited and not difference:
+                count = int(np.clip(SHARE_AFTER_EDIT * store.n_settled()[0], *REPEATS_AFTER_EDIT))
+                many = Repeats(self._batches, *store.scattered(count), noisy)
+                difference = many.difference_anywhere(limit)
         except ValueError as error:  # the outputs have other names or shapes
             raise store.refusal(f"a model that has changed. {error} ") from error
         if difference:
             raise store.refusal(f"a model that has changed, or mixes runs: {difference}. ")
 
         self.noisy = bool(store.fact("differs"))
-        self._unmoved = Unmoved(*store.fact("unmoved") or self._unmoved)
+        self._unmoved = store.unmoved
         if len(x) > 1:
             self._checked = not self.vectorized  # a batch of new runs is still to be checked
             self.n_check_runs = store.fact("check_runs") or usual_check_runs(self.vectorized)

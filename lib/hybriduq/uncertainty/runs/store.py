@@ -14,6 +14,7 @@ from hybriduq.uncertainty.method import Runs
 from hybriduq.uncertainty.runs.calls import Layout
 from hybriduq.uncertainty.runs.ledger import Ledger
 from hybriduq.uncertainty.runs.matching import same_design
+from hybriduq.uncertainty.runs.repeatability import Unmoved
 from hybriduq.uncertainty.space import Space
 
 FORMAT_VERSION = 2
@@ -98,6 +99,11 @@ class Store:
         self.note(layout={"shapes": list(layout.shapes.items()), "resolution": layout.resolution})
 
     @property
+    def unmoved(self) -> Unmoved:
+        """The output columns that showed nothing but a solver's error."""
+        return Unmoved(*self.fact("unmoved") or ([], [], []))
+
+    @property
     def given(self) -> Runs | None:
         """The runs that a campaign was given as a table. Unlike its own, they may repeat."""
         if (fact := self.fact("given")) is None:
@@ -156,6 +162,13 @@ class Store:
         rows = self._all("SELECT x, y FROM runs WHERE y IS NOT NULL ORDER BY serial LIMIT ?", limit)
         return _unpack([x for x, _ in rows]), _unpack([y for _, y in rows])
 
+    def scattered(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the inputs and outputs of up to ``count`` finished runs, picked at random."""
+        serials = [row[0] for row in self._all("SELECT serial FROM runs WHERE y IS NOT NULL")]
+        picked = np.random.default_rng(0).permutation(serials)[:count].tolist()
+        rows = [self._all("SELECT x, y FROM runs WHERE serial = ?", each)[0] for each in picked]
+        return _unpack([x for x, _ in rows]), _unpack([y for _, y in rows])
+
     def settled(self) -> Runs:
         """Return every run that has finished or failed, after those that a table has given."""
         layout = self.layout or Layout({})
@@ -164,7 +177,7 @@ class Store:
         query = "SELECT x, y, failure FROM runs WHERE y NOTNULL OR failure NOTNULL ORDER BY serial"
         rows = self._all(query)
         x = _unpack([x for x, _, _ in rows]).reshape(-1, len(self.names))
-        y = _unpack([y or blank for _, y, _ in rows]).reshape(-1, width)
+        y = self.unmoved.levelled(_unpack([y or blank for _, y, _ in rows]).reshape(-1, width))
         if given := self.given:
             x, y = np.concatenate([given.x, x]), np.concatenate([given.y, y])
         return Runs(x, y, layout.resolution, reasons=[why for _, y, why in rows if y is None])

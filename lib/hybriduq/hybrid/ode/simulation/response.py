@@ -13,6 +13,7 @@ from hybriduq.hybrid.ode.definition.user_functions import Values, select_points
 from hybriduq.hybrid.ode.simulation.draws import DrawnRuns
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.threads import single_threaded_torch
+from hybriduq.uncertainty.runs.calls import note_solver_tolerance
 
 BATCH = 8192  # runs that are solved together; larger batches leave the processor's cache
 BATCH_ENTRIES = 10_000_000  # in their matrices of n × n states, which limits the memory
@@ -25,9 +26,6 @@ class Response:
     ``{name: (n, n_times)}`` for the states and observed quantities. With numbers only, n is 1.
     An input may also be an array (n, steps): for each run, a profile of equal steps.
     """
-
-    #: So that `analyze` does not take the solver's error for the effect of an input.
-    solver_tolerance = _solve.TOLERANCE
 
     def __init__(self, fitted: FittedModel, experiment: Experiment, index: int | None) -> None:
         spec = fitted.unknowns.spec
@@ -57,6 +55,7 @@ class Response:
 
     @single_threaded_torch()
     def __call__(self, /, **given: Any) -> dict[str, np.ndarray]:
+        note_solver_tolerance(_solve.TOLERANCE)
         given, n_runs = self._checked(given)
         n_states = len(self.fitted.unknowns.spec.states)
         batch = np.clip(BATCH_ENTRIES // n_states**2, 1, BATCH)
