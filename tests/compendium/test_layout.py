@@ -19,6 +19,7 @@ LIB = ROOT / "lib"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 MAY_IMPORT = {
+    "checks": set(),
     "covariance": set(),
     "files": set(),
     "plots": set(),
@@ -68,6 +69,7 @@ def test_imports_run_one_way(part):
     assert names
     assert {name[1] for name in names if name[0] == "hybriduq"} <= MAY_IMPORT[part] | {
         part,
+        "checks",
         "files",
     }
     assert not {name[0] for name in names} & NEVER_IMPORTS.get(part, set())

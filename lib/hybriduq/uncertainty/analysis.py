@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from hybriduq.checks import check_max_runs, check_unseen
 from hybriduq.threads import single_threaded
 from hybriduq.uncertainty._sampling.double_loop import sample
 from hybriduq.uncertainty._surrogate.explorer import LEAST_POINTS
@@ -283,12 +284,10 @@ def _check_options(method: str, tol: float, unseen: float, max_runs: int | None)
         raise ValueError(f"method must be 'auto', 'pem' or 'qmc'; got {method!r}.")
     if not (isinstance(tol, Real) and 0 <= tol < np.inf):
         raise ValueError(f"tol must be a number of zero or more, such as 0.01; got {tol!r}.")
-    if not (isinstance(unseen, Real) and 0 < unseen <= 1):
-        raise ValueError(f"unseen must be a probability above zero, such as 0.001; got {unseen!r}.")
+    check_unseen(unseen)
+    check_max_runs(max_runs, fewest=1)
     if max_runs is None:
         if tol == 0 and method != "pem":
             raise ValueError("tol=0 spends all of max_runs, so max_runs must be given.")
-    elif not (isinstance(max_runs, Real) and max_runs >= 1 and max_runs % 1 == 0):
-        raise ValueError(f"max_runs must be a positive whole number; got {max_runs!r}.")
     elif tol == 0 and max_runs > MAX_RUNS:
         raise ValueError(f"tol=0 would spend {max_runs:,} runs, over the limit of {MAX_RUNS:,}.")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hybriduq.checks import read_range
 from hybriduq.uncertainty.space import Array
 
 #: A point of a unit cube: the decisions u, or the epistemic parameters θ. It can be a dict's key.
@@ -132,10 +133,7 @@ def _step_labels(name: str, count: Any) -> list[str]:
 
 def _checked_range(name: str, span: Any) -> tuple[float, float]:
     complaint = f"The decision {name!r} needs a range (low, high), not {span!r}."
-    try:
-        low, high = map(float, span)
-    except (TypeError, ValueError):
-        raise ValueError(complaint) from None
+    low, high = read_range(span, complaint)
     if not np.isfinite([low, high]).all():
         raise ValueError(f"{complaint} Both ends must be finite.")
     if low >= high:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from hybriduq.checks import check_level
 from hybriduq.threads import single_threaded
 from hybriduq.uncertainty.distribution import Distribution
 from hybriduq.uncertainty.failures import Failures
@@ -256,8 +257,7 @@ class Findings:
             The probability that the output lies in the interval, between 0 and 1. For the PEM the
             interval is `band`, with both betas the normal quantile for this level: 1.96 for 0.95.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}.")
+        check_level(level)
         if self._estimate.band is not None:
             beta = special.ndtri((1 + level) / 2)
             return self.band(beta, beta)

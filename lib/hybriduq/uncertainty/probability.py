@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from hybriduq.checks import check_max_runs, check_unseen
 from hybriduq.threads import single_threaded
 from hybriduq.uncertainty._rare.counting import count_combinations, count_draws
 from hybriduq.uncertainty._rare.finding import Finding, has_draws
@@ -250,11 +251,5 @@ def _check_options(space: Space, rtol: float, unseen: float, max_runs: int | Non
         raise ValueError(
             f"rtol is a relative error from {LEAST_RTOL} to below 1, such as 0.1; got {rtol!r}."
         )
-    if not (isinstance(unseen, Real) and 0 < unseen <= 1):
-        raise ValueError(f"unseen must be a probability above zero, such as 0.001; got {unseen!r}.")
-    if max_runs is not None and not (
-        isinstance(max_runs, Real) and max_runs >= FEWEST_RUNS and max_runs % 1 == 0
-    ):
-        raise ValueError(
-            f"max_runs must be a whole number of {FEWEST_RUNS} or more; got {max_runs!r}."
-        )
+    check_unseen(unseen)
+    check_max_runs(max_runs, FEWEST_RUNS)

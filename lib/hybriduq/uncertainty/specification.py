@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hybriduq.checks import read_range
 from hybriduq.uncertainty.space import Array
 
 #: The ``(lower, upper)`` limits of one output. None stands for no limit.
@@ -36,12 +37,7 @@ def read_specification(specification: Mapping[str, Limits]) -> list[Limit]:
     limits = []
     for output, given in specification.items():
         complaint = f"{output!r} needs limits (lower, upper) or None for one, not {given!r}."
-        try:
-            lower, upper = given
-            lower = -np.inf if lower is None else float(lower)
-            upper = np.inf if upper is None else float(upper)
-        except (TypeError, ValueError):
-            raise ValueError(complaint) from None
+        lower, upper = read_range(given, complaint)
         if not lower < upper or (np.isinf(lower) and np.isinf(upper)):
             raise ValueError(complaint)
         if np.isfinite(lower):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
+from hybriduq.checks import check_level
 from hybriduq.hybrid.ode import report
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.definition.arguments import NETWORK_FOLLOWS, Specification
@@ -298,8 +299,7 @@ class FitResults:
             raise ValueError("This model has no network. Give correct or learn.")
         if not self._experiments:
             raise ValueError("The model is not fitted yet. Call fit first.")
-        if not 0 < level < 1:
-            raise ValueError(f"level={level!r}: give a probability, such as 0.95.")
+        check_level(level)
 
     def _describe(self) -> report.Summary:
         parts: report.Summary = [report.heading(self._fitted)]

@@ -15,6 +15,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
+from hybriduq.checks import check_level
 from hybriduq.hybrid.steady.bayesian_mlp import BayesianMLP
 from hybriduq.hybrid.steady.noise_growth import grown_sd, growths_of
 from hybriduq.hybrid.steady.region import Region
@@ -185,8 +186,7 @@ class ParallelHybrid(TableRegressor):
         level
             The probability that a new measurement lies in the band, between 0 and 1.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"level={level!r}: give a probability between 0 and 1, such as 0.95.")
+        check_level(level)
         mean, sd = (values.reshape(-1, self.n_outputs_) for values in self.predict(X, True))
         half_width = ndtri((1 + level) / 2) * sd
         lower, upper = np.clip([mean - half_width, mean + half_width], *self._bounds_at(X))

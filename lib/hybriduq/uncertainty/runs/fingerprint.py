@@ -81,7 +81,7 @@ def _parts_of_function(function: FunctionType) -> Parts:
     yield "keyword defaults", function.__kwdefaults__
 
     for block in _blocks(code):
-        namespace = {}  # that of the module which the last instruction loaded
+        namespace: dict[str, Any] = {}  # that of the module which the last instruction loaded
         for step in dis.get_instructions(block):
             names = function.__globals__ if step.opname == "LOAD_GLOBAL" else namespace
             value = names.get(step.argval) if step.opcode in dis.hasname else None

@@ -24,6 +24,7 @@ import joblib
 import numpy as np
 from joblib.externals import loky
 
+from hybriduq.checks import check_n_jobs
 from hybriduq.uncertainty.runs.calls import Call, CallOutcome
 
 #: Seconds for which an idle child process waits for another call, before it ends.
@@ -48,8 +49,7 @@ class Workers:
     def __init__(
         self, model: Callable[..., Any], n_jobs: int, timeout: float | None, bundle: bool
     ) -> None:
-        if not isinstance(n_jobs, int | np.integer) or n_jobs == 0:
-            raise ValueError(f"n_jobs is a number of workers, or -1 for all cores, not {n_jobs!r}.")
+        check_n_jobs(n_jobs)
         if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout < np.inf):
             raise ValueError(f"timeout is a positive number of seconds, or None, not {timeout!r}.")
         self.n_jobs, self.timeout, self.bundle = n_jobs, timeout, bundle

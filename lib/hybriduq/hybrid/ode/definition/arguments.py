@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hybriduq.checks import read_range
 from hybriduq.hybrid.network import Network
 from hybriduq.hybrid.ode.definition.formula import Law
 from hybriduq.hybrid.ode.definition.priors import separate_priors
@@ -265,10 +266,8 @@ def _intervals(bounds: Mapping[str, Any], known: Iterable[str]) -> dict[str, tup
     """Return bounds as pairs of floats, with infinity in place of None."""
     pairs = {}
     for name in checked_names("bounds", bounds, known):
-        if np.shape(bounds[name]) != (2,):
-            raise ValueError(f"bounds[{name!r}] is {bounds[name]!r}. Give a pair, as in (0, None).")
-        lower, upper = bounds[name]
-        pairs[name] = (-np.inf if lower is None else lower, np.inf if upper is None else upper)
+        complaint = f"bounds[{name!r}] is {bounds[name]!r}. Give a pair, as in (0, None)."
+        pairs[name] = read_range(bounds[name], complaint)
     return pairs
 
 

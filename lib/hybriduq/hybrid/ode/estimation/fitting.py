@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hybriduq.checks import check_n_jobs
 from hybriduq.hybrid.ode import _ensemble, _search, _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment, names_of
 from hybriduq.hybrid.ode.data.measurements import collect_measurements
@@ -70,8 +71,7 @@ class FitOptions:
             raise ValueError(f"optimizer={optimizer!r}: choose {' or '.join(map(repr, TRAINERS))}.")
         if max_iter is not None and not (isinstance(max_iter, Integral) and max_iter > 0):
             raise ValueError(f"max_iter={max_iter!r}: give a whole number above zero.")
-        if not isinstance(n_jobs, Integral) or n_jobs == 0:
-            raise ValueError(f"n_jobs={n_jobs!r}: give a number of workers, or -1 for all cores.")
+        check_n_jobs(n_jobs)
 
     @property
     def trainer(self) -> "Trainer":
