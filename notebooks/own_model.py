@@ -155,7 +155,8 @@ def uncertain_fit(model: hq.HybridODE, n_draws: int) -> Any:
     inputs: Any = {}
     if shared and np.isfinite(model.summary()["standard error"]).all():
         posterior = model.posterior()
-        names = [name for name in posterior if name not in model.structure.states]
+        # The template has errors of its own for the starts.
+        names = [name for name in posterior if name in [*shared, "network_follows"]]
         correlation = pd.DataFrame(posterior.correlation, [*posterior], [*posterior])
         inputs = hq.Correlated({name: posterior[name] for name in names}, correlation)
     elif shared:

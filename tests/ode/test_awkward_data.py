@@ -154,6 +154,17 @@ def test_only_a_new_runs_start_is_as_uncertain_as_the_fitted_starts_differ():
     assert half_width(model.predict(TIMES, initial={"A": 1.2}, level=0.95)).max() < 0.02
 
 
+@pytest.mark.parametrize("start", ["of one short run", "new", "measured", "given"])
+def test_an_analysis_of_the_posterior_is_as_wide_as_the_band(start):
+    tables = [run(start=value, seed=seed) for seed, value in enumerate([0.8, 1.0, 1.1, 1.2])]
+    initial = {"measured": "measured", "given": {"A": 1.2}}.get(start)
+    model = build(["k", "A"]).fit(run()[1::2] if start == "of one short run" else tables)
+    plan = pd.DataFrame({"t": [0.0, 2.0], "A": [1.2, np.nan]})
+    band = model.predict(plan, initial=initial, level=0.95)
+    result = hq.analyze(model.response(plan, initial=initial), model.posterior(), method="pem")
+    assert 1.96 * result["A"].sd[1] == pytest.approx(half_width(band)[1], rel=0.03)
+
+
 @pytest.mark.parametrize("guess", [{"k1": 0.01, "k2": 0.3}, {"k1": 0.3, "k2": 1e-5}])
 def test_what_rests_on_an_unidentified_parameter_has_no_finite_band(guess):
     def parallel(t, y, p):

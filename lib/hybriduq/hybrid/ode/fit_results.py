@@ -50,9 +50,10 @@ class FitResults:
         Each is normal and cut off at its bounds, or log-normal where that follows the misfit
         better, as for a pre-exponential factor. For a hybrid, the fixed input ``network_follows``
         makes the network compensate for each draw, as it does in the fit. A parameter that
-        differs between runs has the distribution of a new run's value.
+        differs between runs has the distribution of a new run's value. If several runs' starts were
+        estimated, an input such as ``A_start_error`` stands for the error of a response's start.
         """
-        from hybriduq.hybrid.ode.inference.marginals import marginal_distributions
+        from hybriduq.hybrid.ode.inference.marginals import marginal_distributions, start_errors
         from hybriduq.uncertainty.inputs import Correlated
 
         errors = self.summary()["standard error"].filter(self._fitted.unknowns.spec.estimate)
@@ -62,6 +63,7 @@ class FitResults:
         marginals = marginal_distributions(new_run)
         entries = [new_run.unknowns.labels.index(name) for name in marginals]
         joint = Correlated(marginals, new_run.uncertainty.correlation[np.ix_(entries, entries)])
+        joint |= start_errors(self._fitted)
         return joint | {NETWORK_FOLLOWS: 1.0} if self.structure.has_network else joint
 
     def network_posterior(self, size: int = 200) -> "Ensemble":

@@ -185,6 +185,7 @@ def _member_record(fitted: FittedModel) -> dict[str, Any]:
         "noise_autocorrelation": posterior.autocorrelation,
         "degrees_of_freedom": posterior.freedom,
         "residual_sd": posterior.residual_sd,
+        "student_factor": posterior.student_factor,
         "seed_of_draws": fitted.seed,
         "never_negative": fitted.never_negative,
         "supplies": [_SUPPLY.write(supply) for supply in unknowns.spec.supplies],
@@ -217,6 +218,7 @@ def _build_member(
         autocorrelation=member["noise_autocorrelation"],
         freedom=member["degrees_of_freedom"],
         residual_sd=member.get("residual_sd"),
+        student_factor=member.get("student_factor", 1.0),
     )
     never_negative = member.get("never_negative", ())
     run_to_run = _RUN_TO_RUN.read(member["run_to_run"]) if member.get("run_to_run") else None

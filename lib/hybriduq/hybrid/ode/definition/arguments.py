@@ -20,6 +20,8 @@ UserFunction = Callable[[Any, dict[str, Any], dict[str, Any]], Mapping[str, Any]
 NETWORK = "network"
 #: The input of a response that makes the network compensate for the parameters that are given.
 NETWORK_FOLLOWS = "network_follows"
+#: The input of a response that moves a state's uncertain start, by a number of its SDs.
+START_ERROR = "{}_start_error"
 #: The key of ``features`` for what the corrections see.
 CORRECTIONS = "correct"
 

@@ -19,6 +19,7 @@ from scipy import linalg, signal
 from hybriduq.covariance import PrincipalAxes, principal_axes, symmetric_root
 from hybriduq.hybrid.curvature import weight_posterior
 from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY, Measurements
+from hybriduq.hybrid.ode.estimation.run_to_run import student_factor
 from hybriduq.hybrid.ode.estimation.training_run import Trained
 from hybriduq.hybrid.ode.inference.noise import (
     ColumnNoise,
@@ -75,6 +76,8 @@ class LaplacePosterior:
         The degrees of freedom of a typical noise estimate; infinite if the noise was given.
     residual_sd
         What a mechanistic fit divided each residual by, if that is known.
+    student_factor
+        How much wider a normal distribution must be to share the 95% interval of Student's t.
     """
 
     root: np.ndarray
@@ -86,6 +89,7 @@ class LaplacePosterior:
     autocorrelation: np.ndarray
     freedom: float
     residual_sd: np.ndarray | None = None
+    student_factor: float = 1.0
 
     @property
     def standard_errors(self) -> np.ndarray:
@@ -179,6 +183,7 @@ def laplace_posterior(trained: Trained, is_noise_given: np.ndarray) -> LaplacePo
 
     spare_values = np.bincount(measured.output, 1 - fit.leverages)[~is_noise_given].sum()
     n_estimates = len(np.unique(noise[~is_noise_given]))
+    freedom = max(spare_values / n_estimates, 1.0) if n_estimates else np.inf
     return LaplacePosterior(
         root=root,
         null_directions=np.pad(null_directions, [(0, len(root) - m), (0, 0)]),
@@ -187,7 +192,8 @@ def laplace_posterior(trained: Trained, is_noise_given: np.ndarray) -> LaplacePo
         noise=noise,
         noise_parts=parts,
         autocorrelation=autocorrelation,
-        freedom=max(spare_values / n_estimates, 1.0) if n_estimates else np.inf,
+        freedom=freedom,
+        student_factor=student_factor(freedom),
         residual_sd=None if trained.misfit.unknowns.network else trained.residual_sd,
     )
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from hybriduq.hybrid.ode.definition.arguments import START_ERROR
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 
 FAR = 8  # standard errors beyond which a bound does not matter
@@ -13,9 +14,13 @@ CLEAR_GAIN = 0.5  # in χ², for the logarithm to be preferred
 
 
 def marginal_distributions(fitted: FittedModel) -> dict[str, Any]:
-    """Return a scipy distribution for each estimate that all experiments share."""
+    """Return a scipy distribution for each estimate that all experiments share.
+
+    If the noise was estimated, a band uses Student's t. With few values t has no finite variance,
+    which an analysis needs. So these distributions are widened to the same 95% interval instead.
+    """
     unknowns, values = fitted.unknowns, fitted.estimates
-    errors = fitted.uncertainty.standard_errors
+    errors = _widened_errors(fitted)
     is_lognormal = np.zeros(len(values), bool)
     # A hybrid's response is linearised in these quantities, so there they are normal exactly.
     if not unknowns.network:
@@ -33,6 +38,24 @@ def marginal_distributions(fitted: FittedModel) -> dict[str, Any]:
         else:
             distributions[name] = stats.norm(values[i], errors[i])
     return distributions
+
+
+def _widened_errors(fitted: FittedModel) -> np.ndarray:
+    """Return the standard errors, with Student's factor on the part that is not from priors."""
+    posterior = fitted.uncertainty
+    errors, root = posterior.standard_errors, posterior.root
+    _, prior_slopes = fitted.unknowns.prior_residuals(fitted.vector)
+    from_priors = np.sum((prior_slopes @ root @ root[: len(errors)].T) ** 2, axis=0)
+    from_noise = (errors**2 - from_priors).clip(min=0)
+    return np.sqrt(errors**2 + (posterior.student_factor**2 - 1) * from_noise)
+
+
+def start_errors(fitted: FittedModel) -> dict[str, Any]:
+    """Return a response's input for the error of each start that differed between the runs."""
+    spread = fitted.new_run.spread if fitted.new_run else {}
+    names = [name for name in fitted.unknowns.spec.states if name in spread]
+    sd = fitted.uncertainty.student_factor
+    return {START_ERROR.format(name): stats.norm(0, sd) for name in names}
 
 
 @np.errstate(all="ignore")

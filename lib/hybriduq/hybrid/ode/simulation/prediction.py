@@ -118,6 +118,15 @@ class FittedModel:
             directions[np.flatnonzero(np.array(self.unknowns.names) == name), column] = sd
         return replace(posterior, root=np.hstack([posterior.root, directions]))
 
+    def start_sds(self, experiment: Experiment, index: int | None) -> dict[str, float]:
+        """Return the SD of each start that may be a sample, or unlike those of the fitted runs."""
+        spread = self.new_run.spread if self.new_run else {}
+        sds = {name: spread[name] for name in self.unknowns.spec.states if name in spread}
+        for name in sds:
+            if index is not None or name in experiment.initial:
+                sds[name] = 0.0
+        return sds | experiment.initial_sd
+
     def initial_values(
         self, experiment: Experiment, index: int | None
     ) -> tuple[np.ndarray, np.ndarray]:

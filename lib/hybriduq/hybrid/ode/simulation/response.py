@@ -8,7 +8,7 @@ import numpy as np
 
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment
-from hybriduq.hybrid.ode.definition.arguments import NETWORK, NETWORK_FOLLOWS
+from hybriduq.hybrid.ode.definition.arguments import NETWORK, NETWORK_FOLLOWS, START_ERROR
 from hybriduq.hybrid.ode.definition.user_functions import Values, select_points
 from hybriduq.hybrid.ode.simulation.draws import DrawnRuns
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
@@ -25,10 +25,12 @@ class Response:
     It takes parameters and initial values, each a number or an array of n runs, and returns
     ``{name: (n, n_times)}`` for the states and observed quantities. With numbers only, n is 1.
     An input may also be an array (n, steps): for each run, a profile of equal steps.
+    ``A_start_error`` moves A's start by that many SDs, if it is a sample or that of a new run.
     """
 
     def __init__(self, fitted: FittedModel, experiment: Experiment, index: int | None) -> None:
         spec = fitted.unknowns.spec
+        self.start_sds = fitted.start_sds(experiment, index)
         fitted = fitted.of_run(index)
         self.fitted, self.experiment = fitted, experiment
         self.course = _solve.Course(spec, experiment)
@@ -37,6 +39,7 @@ class Response:
         values = p | spec.by_state(initial)
         self.defaults = {name: float(values[name]) for name in values if name not in spec.learn}
         self.optional = spec.inputs + ((NETWORK, NETWORK_FOLLOWS) if spec.has_network else ())
+        self.optional += tuple(map(START_ERROR.format, self.start_sds))
 
     @property
     def __signature__(self) -> Signature:
@@ -57,6 +60,7 @@ class Response:
     def __call__(self, /, **given: Any) -> dict[str, np.ndarray]:
         note_solver_tolerance(_solve.TOLERANCE)
         given, n_runs = self._checked(given)
+        given = self._with_starts_moved(given)
         n_states = len(self.fitted.unknowns.spec.states)
         batch = np.clip(BATCH_ENTRIES // n_states**2, 1, BATCH)
         parts = []
@@ -88,6 +92,16 @@ class Response:
         self.fitted.unknowns.spec.check_initial(arrays)
         n_runs = max(lengths.values(), default=1)
         return {n: np.broadcast_to(x, (n_runs, *x.shape[1:])) for n, x in arrays.items()}, n_runs
+
+    def _with_starts_moved(self, given: Values) -> Values:
+        """Turn the errors of starts into initial values. One that is given itself has no error."""
+        given, positive = dict(given), self.fitted.unknowns.spec.positive
+        for name, sd in self.start_sds.items():
+            error = given.pop(START_ERROR.format(name), None)
+            if error is not None and sd and name not in given:
+                start = self.defaults[name] + sd * error
+                given[name] = start.clip(min=0) if name in positive else start
+        return given
 
     def _run_batch(self, given: Values, n_runs: int) -> Values:
         """Return the outputs of some runs, with or without draws of the network."""
