@@ -3,18 +3,18 @@
 1. Sample all inputs and θ together, which gives the moments, the indices and the variance split.
 2. With a box, search it for the θ at which any statistic is extreme, and start a sample at each
    (`promising`).
-3. Add rows wherever the error is still above tol (`race`).
+3. Add rows wherever the error is still above tol (`allocation`).
 """
 
 from functools import partial
 
 import numpy as np
 
+from hybriduq.uncertainty._sampling.allocation import FIRST_ROWS, FLOOR, Allocation
 from hybriduq.uncertainty._sampling.blocks import Blocks
-from hybriduq.uncertainty._sampling.emphasis import Emphasis
 from hybriduq.uncertainty._sampling.promising import FEWEST_PLACES, search_box
-from hybriduq.uncertainty._sampling.race import FIRST_ROWS, FLOOR, Race
 from hybriduq.uncertainty._sampling.sampler import Sample, Sampler
+from hybriduq.uncertainty._sampling.weighted_rows import ImportanceDensity
 from hybriduq.uncertainty.box import LEADERS, both_sides, cover, narrowing_of, pinched
 from hybriduq.uncertainty.distribution import Distribution, stored
 from hybriduq.uncertainty.method import Estimate, KnownBounds, Proposal, Proposing, Share
@@ -43,7 +43,7 @@ def sample(
     budget: int,
     n_blind: int,
     rng: np.random.Generator,
-    emphasis: Emphasis | None = None,
+    density: ImportanceDensity | None = None,
     suspects: Array | None = None,
 ) -> Proposing[Estimate]:
     """Sample until the error meets ``tol``, or the ``budget`` of runs ends.
@@ -52,33 +52,36 @@ def sample(
     ``suspects`` are the `Anomalies.theta` that earlier runs have shown, if there were any runs.
     """
     sequences = _affordable_sequences(space, budget)
-    sampler = Sampler(space, budget, sequences, rng, emphasis)
-    race = Race(sampler)
+    sampler = Sampler(space, budget, sequences, rng, density)
+    allocation = Allocation(sampler)
 
     # 1. The first rows, whose number is a power of two.
     full_rows = max(n_blind - 1, 0) // (2 * sequences)
     first_rows = max(2 ** full_rows.bit_length(), FIRST_ROWS)
-    yield from race.start(int(SMALL_SHARE * budget) if space.k else budget, first_rows)
-    twins = yield from _measure_noise(race, tol or 1 / np.sqrt(budget), rng)
-    noise_error = twins.error(race.decomposition().variance)
+    yield from allocation.start(int(SMALL_SHARE * budget) if space.k else budget, first_rows)
+    twins = yield from _measure_noise(allocation, tol or 1 / np.sqrt(budget), rng)
+    noise_error = twins.error(allocation.decomposition().variance)
 
     # 2. The search of the box.
     search_error = 0.0
     if space.k:
-        yield from race.run(2 * tol, int(SMALL_SHARE * sampler.spare))
+        yield from allocation.run(2 * tol, int(SMALL_SHARE * sampler.spare))
         slack, runs = max(SLACK_SHARE * tol, LEAST_SLACK), int(LARGE_SHARE * sampler.spare)
-        search_error = yield from search_box(race, suspects, slack, runs)
-        narrowing = yield from _narrowing(race)
+        search_error = yield from search_box(allocation, suspects, slack, runs)
+        narrowing = yield from _narrowing(allocation)
 
-    # 3. The race, for what those two errors leave of tol.
+    # 3. More rows, for what those two errors leave of tol.
     aim = max(tol - search_error - noise_error, tol / 2)
-    error = search_error + (yield from race.run(aim, sampler.spare))
+    error = search_error + (yield from allocation.run(aim, sampler.spare))
 
-    found = race.decomposition()
+    found = allocation.decomposition()
     if space.k:
-        box, shown = KnownBounds(_bounds(race, found), narrowing), _outermost(race, tol / 2)
+        box, shown = (
+            KnownBounds(_bounds(allocation, found), narrowing),
+            _outermost(allocation, tol / 2),
+        )
     else:
-        box, shown = KnownBounds.without_box(found), [race.largest]
+        box, shown = KnownBounds.without_box(found), [allocation.largest]
     if tol == 0 and sampler.spare:
         yield from _spend_on_quantiles(shown[0], sampler.spare, rng)
 
@@ -87,24 +90,26 @@ def sample(
         # No runs were left for twins. Noise is in every total and in no first-order variance.
         noise = np.min(found.total - found.first, axis=0).clip(min=0)
         noise_error = np.max(noise / np.where(sampler.constant, np.inf, found.variance))
-    estimate = summary(race, error, box, shown)
+    estimate = summary(allocation, error, box, shown)
     return credit_noise(estimate, noise, noise_error) if noise.any() else estimate
 
 
-def summary(race: Race, error: float, box: KnownBounds, shown: list[Sample]) -> Estimate:
-    """Return what a race has found. The samples that are ``shown`` give the quantiles."""
-    found, largest = race.decomposition(), race.largest
-    n_blind = 2 * race.sampler.sequences * largest.rows
+def summary(
+    allocation: Allocation, error: float, box: KnownBounds, shown: list[Sample]
+) -> Estimate:
+    """Return what the samples have found. The samples that are ``shown`` give the quantiles."""
+    found, largest = allocation.decomposition(), allocation.largest
+    n_blind = 2 * allocation.sampler.sequences * largest.rows
     kept = [np.concatenate(each.kept, axis=1) for each in shown]
     # A probability may also be extreme at another θ. The few rows there would make every bound
     # wide, so they count as they are, as one sequence.
-    others = [np.concatenate(each.kept, axis=1) for each in race.places if each not in shown]
+    others = [np.concatenate(each.kept, axis=1) for each in allocation.places if each not in shown]
     kept += [y.reshape(1, -1, y.shape[-1]) for y in others[:OTHER_PLACES]]
     return Estimate(
         decomposition=found,
-        second=race.of_indices[0].interactions(),
+        second=allocation.of_indices[0].interactions(),
         box=box,
-        constant=race.sampler.constant,
+        constant=allocation.sampler.constant,
         error=error,
         n_blind=n_blind,
         distribution=Distribution(partial(stored, kept), 0 * found.mean, may_have_gaps=True),
@@ -130,52 +135,54 @@ def _affordable_sequences(space: Space, budget: int) -> int:
     return int(np.clip(budget // (2 * runs_per_row), FEWEST_SEQUENCES, SEQUENCES))
 
 
-def _measure_noise(race: Race, tol: float, rng: np.random.Generator) -> Proposing[Twins]:
+def _measure_noise(
+    allocation: Allocation, tol: float, rng: np.random.Generator
+) -> Proposing[Twins]:
     """Return the rounding of the first runs and, if the model is noisy, some twins."""
-    sampler, space = race.sampler, race.space
+    sampler, space = allocation.sampler, allocation.space
     # Whole numbers that come from discrete inputs have not been rounded.
     twins = Twins(space, rounding_variance(sampler.first.y) * (not space.levels), rng)
     if sampler.first.noisy:
-        variance, runs = race.decomposition().variance, int(SMALL_SHARE * sampler.spare)
+        variance, runs = allocation.decomposition().variance, int(SMALL_SHARE * sampler.spare)
         sampler.spare -= yield from twins.refine(variance, tol, runs, sampler.error)
     return twins
 
 
-def _narrowing(race: Race) -> Proposing[Array]:
+def _narrowing(allocation: Allocation) -> Proposing[Array]:
     """Return the band's relative gain (k, m) from fixing each interval at its midpoint."""
-    sampler, n_copies = race.sampler, race.space.k + 1
-    blocks = Blocks(race.space, over_box=False, wanted=False)
+    sampler, n_copies = allocation.sampler, allocation.space.k + 1
+    blocks = Blocks(allocation.space, over_box=False, wanted=False)
     # The rows that each edge of the band can afford, over all θ and with their pinched copies.
     all_rows = int(SMALL_SHARE * sampler.spare) // (2 * n_copies * sampler.cost(blocks))
     most_leaders = int(np.clip(all_rows, 1, LEADERS))
 
     reaches = []
     for edge, side in enumerate((-1, 1)):
-        reach = side * race.criteria(race.places).edges[edge]
+        reach = side * allocation.criteria(allocation.places).edges[edge]
         outermost, _ = cover(reach, LEAST_SLACK, most_leaders)
-        leaders = [race.places[i] for i in outermost]
+        leaders = [allocation.places[i] for i in outermost]
         rows = np.clip(all_rows // len(leaders), 1, leaders[0].rows)
 
         copies = [Sample(blocks, theta) for leader in leaders for theta in pinched(leader.theta)]
         yield from sampler.grow((copy, rows) for copy in copies)
-        reach = side * race.criteria(copies).edges[edge]
+        reach = side * allocation.criteria(copies).edges[edge]
         by_leader = reach.reshape(len(leaders), n_copies, -1)
         reaches.append(np.nan_to_num(by_leader.max(axis=0)))
     return narrowing_of(np.sum(reaches, axis=0))
 
 
-def _bounds(race: Race, found: Decomposition) -> tuple[Statistics, Statistics]:
-    """Return the least and the greatest value of each statistic among the race's θ."""
-    by_theta = Decomposition.stack((place.decomposition() for place in race.places), axis=-2)
+def _bounds(allocation: Allocation, found: Decomposition) -> tuple[Statistics, Statistics]:
+    """Return the least and the greatest value of each statistic among the sampled θ."""
+    by_theta = Decomposition.stack((place.decomposition() for place in allocation.places), axis=-2)
     return by_theta.statistics(FLOOR * found.variance).extremes()
 
 
-def _outermost(race: Race, slack: float) -> list[Sample]:
+def _outermost(allocation: Allocation, slack: float) -> list[Sample]:
     """Return the samples at the θ where a mean, an SD or an edge of the band is extreme."""
-    values = race.criteria(race.places)
+    values = allocation.criteria(allocation.places)
     by_place = np.concatenate([values.moments, values.edges]).swapaxes(0, 1)
-    picks, _ = cover(both_sides(by_place), slack, most=len(race.places))
-    return [race.places[i] for i in picks]
+    picks, _ = cover(both_sides(by_place), slack, most=len(allocation.places))
+    return [allocation.places[i] for i in picks]
 
 
 def _spend_on_quantiles(sample: Sample, n_runs: int, rng: np.random.Generator) -> Proposing[None]:

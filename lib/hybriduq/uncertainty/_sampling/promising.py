@@ -7,8 +7,8 @@
 
 import numpy as np
 
+from hybriduq.uncertainty._sampling.allocation import FIRST_ROWS, Allocation
 from hybriduq.uncertainty._sampling.blocks import Blocks
-from hybriduq.uncertainty._sampling.race import FIRST_ROWS, Race
 from hybriduq.uncertainty._sampling.sampler import Sample
 from hybriduq.uncertainty.anomalies import find_anomalies
 from hybriduq.uncertainty.box import LEADERS, SHORT_STEP, Climb, both_sides, cover, scan_points
@@ -30,13 +30,15 @@ DENSE_SCAN, LEAST_RUNS_PER_SCAN = 1024, 8
 PEAK_GAIN = 4
 
 
-def search_box(race: Race, suspects: Array | None, slack: float, runs: int) -> Proposing[float]:
-    """Enter the θ that may hold an extreme in the race, and return what the search may miss.
+def search_box(
+    allocation: Allocation, suspects: Array | None, slack: float, runs: int
+) -> Proposing[float]:
+    """Add the θ that may hold an extreme to the places, and return what the search may miss.
 
     It spends about ``runs`` at most. ``suspects`` are as `Anomalies.theta`.
     """
-    sampler, k = race.sampler, race.space.k
-    blocks = Blocks(race.space, over_box=False)
+    sampler, k = allocation.sampler, allocation.space.k
+    blocks = Blocks(allocation.space, over_box=False)
     cost = sampler.cost(blocks)  # of one row at one θ
     reserve = sampler.spare - runs
 
@@ -48,7 +50,7 @@ def search_box(race: Race, suspects: Array | None, slack: float, runs: int) -> P
     # A step tries every interval from each leader: one way from a corner, and both from inside.
     # In return, a search usually ends after half of its steps.
     likely_tries = len(starts) + len(steps) * k * min(2**k, LEADERS)
-    wanted_rows = 1 if is_certain else max(SEARCH_ROWS * race.largest.rows, FIRST_ROWS)
+    wanted_rows = 1 if is_certain else max(SEARCH_ROWS * allocation.largest.rows, FIRST_ROWS)
     rows = int(np.clip(runs // (cost * likely_tries), 1, wanted_rows))
     tried: list[Sample] = []
 
@@ -59,7 +61,7 @@ def search_box(race: Race, suspects: Array | None, slack: float, runs: int) -> P
         places = [Sample(blocks, point) for point in theta]
         yield from sampler.grow((place, rows) for place in places)
         tried.extend(places)
-        return both_sides(race.criteria(places).rows().swapaxes(0, 1))
+        return both_sides(allocation.criteria(places).rows().swapaxes(0, 1))
 
     def climb(search: Climb, at_starts: Array) -> Proposing[Climb]:
         search.tell(at_starts)
@@ -73,7 +75,7 @@ def search_box(race: Race, suspects: Array | None, slack: float, runs: int) -> P
 
     # 2. The anomalies, with the intervals that they leave open as at each leader.
     if suspects is None:
-        suspects = yield from _scan_densely(race, runs)
+        suspects = yield from _scan_densely(allocation, runs)
     leaders = search.theta[cover(values, slack, LEADERS)[0]]
     crossed = np.where(np.isnan(suspects), leaders[:, None], suspects)
     crossed = np.unique(crossed.reshape(-1, k), axis=0)
@@ -86,15 +88,15 @@ def search_box(race: Race, suspects: Array | None, slack: float, runs: int) -> P
             search = yield from climb(finer, values)
             values = search.values
 
-    # Noise may have ranked the starts wrongly, so they all stay in the race.
+    # Noise may have ranked the starts wrongly, so they are all kept.
     picks, missed = cover(values, slack, MOST_PLACES)
-    race.places = [tried[i] for i in sorted({*range(len(starts)), *picks})]
+    allocation.places = [tried[i] for i in sorted({*range(len(starts)), *picks})]
     return search.doubt + missed
 
 
-def _scan_densely(race: Race, runs: int) -> Proposing[Array]:
+def _scan_densely(allocation: Allocation, runs: int) -> Proposing[Array]:
     """Return the `Anomalies.theta` of single runs at many θ, each at the inputs' medians."""
-    sampler, space = race.sampler, race.space
+    sampler, space = allocation.sampler, allocation.space
     if runs < LEAST_RUNS_PER_SCAN * DENSE_SCAN:
         return np.empty((0, space.k))
     theta = scan_points(space.k, DENSE_SCAN)[-DENSE_SCAN:]
@@ -102,6 +104,6 @@ def _scan_densely(race: Race, runs: int) -> Proposing[Array]:
     sampler.spare -= scan.cost
     if not scan.good.any():
         return np.empty((0, space.k))
-    found = race.decomposition()
+    found = allocation.decomposition()
     sd = np.sqrt(np.where(found.variance > 0, found.variance, np.inf))
     return find_anomalies(theta[scan.good], (scan.y[scan.good] - found.mean) / sd).theta

@@ -14,7 +14,7 @@ from scipy.stats import qmc
 
 from hybriduq.uncertainty import sobol
 from hybriduq.uncertainty._sampling.blocks import Blocks
-from hybriduq.uncertainty._sampling.emphasis import Emphasis
+from hybriduq.uncertainty._sampling.weighted_rows import ImportanceDensity
 from hybriduq.uncertainty.failures import FillIn
 from hybriduq.uncertainty.importance import systematic
 from hybriduq.uncertainty.method import Proposal, Proposing, Runs, constant_outputs
@@ -143,7 +143,7 @@ class Sampler:
     """Adds rows to samples, in few large proposals, within ``budget`` runs.
 
     All samples use the same points, so their errors move together and cancel in comparisons.
-    With an ``emphasis``, the rows are moved towards where the outputs vary most, and weighted.
+    With an importance ``density``, the rows are moved to where the outputs vary most, and weighted.
 
     Attributes
     ----------
@@ -163,16 +163,16 @@ class Sampler:
         budget: int,
         sequences: int,
         rng: np.random.Generator,
-        emphasis: Emphasis | None = None,
+        density: ImportanceDensity | None = None,
     ) -> None:
         self.space, self.spare, self.sequences = space, budget, sequences
-        self.emphasis = emphasis
+        self.density = density
         self.constant = np.array(True)
         self.error = np.nan
         self.first = Runs(x=np.empty((0, 0)), y=np.empty((0, 0)), resolution=0)
-        # A point holds each coordinate twice in a row: for A, and for B. An emphasis takes
+        # A point holds each coordinate twice in a row: for A, and for B. A density takes
         # one more number, which comes last.
-        size = 2 * (space.d + space.k) + bool(emphasis)
+        size = 2 * (space.d + space.k) + bool(density)
         self._engines = [qmc.Sobol(size, rng=child) for child in rng.spawn(sequences)]
         self._points = np.empty((sequences, 0, size))
         self._seed_of_uniforms = int(rng.integers(2**63))
@@ -209,8 +209,8 @@ class Sampler:
             points = points[:1]
         end = 2 * (self.space.d + self.space.k)
         a, b, weights = points[:, 0:end:2], points[:, 1:end:2], np.ones(len(points))
-        if self.emphasis and blocks.width > 1:
-            a, b, weights = self.emphasis.move(blocks, a, b, picker=points[:, end])
+        if self.density and blocks.width > 1:
+            a, b, weights = self.density.move(blocks, a, b, picker=points[:, end])
         x = blocks.runs(a, b, sample.theta)
         uniforms = np.random.default_rng([self._seed_of_uniforms, start]).random(len(x))
         return Request(sample, x, np.tile(weights, blocks.width), uniforms)

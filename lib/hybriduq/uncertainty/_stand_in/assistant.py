@@ -10,7 +10,7 @@ is (the Horvitz-Thompson estimator). So its errors only add scatter between the 
 sample's error shows like any other. A good stand-in saves runs, and a bad one does no harm.
 
 The stand-in also shows where the variance comes from. If that is a rare regime, the sample's rows
-are drawn there more often (`emphasis`), which keeps their number from growing as it gets rarer.
+are drawn there more often (`weighted_rows`), so their number does not grow as it gets rarer.
 """
 
 from dataclasses import replace
@@ -21,8 +21,8 @@ import numpy as np
 
 from hybriduq.uncertainty._sampling.blocks import Blocks
 from hybriduq.uncertainty._sampling.double_loop import least_runs, sample
-from hybriduq.uncertainty._sampling.emphasis import Emphasis
 from hybriduq.uncertainty._sampling.sampler import EstimatedRuns, RowProposal
+from hybriduq.uncertainty._sampling.weighted_rows import ImportanceDensity
 from hybriduq.uncertainty._stand_in.stand_in import Scales, StandIn, variance_error
 from hybriduq.uncertainty._surrogate.basis import Rescaling
 from hybriduq.uncertainty.anomalies import find_anomalies
@@ -85,7 +85,7 @@ class Survey(NamedTuple):
 class Plan(NamedTuple):
     """How the model and a stand-in will share a sample."""
 
-    emphasis: Emphasis | None
+    density: ImportanceDensity | None
     floor: float  #: as in `Survey`
     gain: float  #: π = gain × doubt × the row's weight, up to one
     share: float  #: the mean of π
@@ -138,8 +138,8 @@ class Assistant:
 
         restarts = 0
         while plan.share <= MOST_SHARE or self.spare < plan.answers:
-            emphasis = Emphasis.fit(survey.z, survey.squares.max(axis=1), self.rng)
-            weighted = self._plan(survey, aim, emphasis)
+            density = ImportanceDensity.fit(survey.z, survey.squares.max(axis=1), self.rng)
+            weighted = self._plan(survey, aim, density)
             if LEAST_SAVING * weighted.answers <= plan.answers:
                 plan = weighted
             if estimate := (yield from self._sample(plan, tol, restarts < RESTARTS)):
@@ -187,9 +187,9 @@ class Assistant:
         errors = self._record(runs, predicted)
         self._underrating = np.mean((errors / (doubt + survey.floor)) ** 2)
 
-    def _plan(self, survey: Survey, tol: float, emphasis: Emphasis | None = None) -> Plan:
+    def _plan(self, survey: Survey, tol: float, density: ImportanceDensity | None = None) -> Plan:
         """Return the size of the sample that ``tol`` needs, and the model's part in it."""
-        weights = emphasis.likely_weights(survey.z) if emphasis else np.ones(len(survey.z))
+        weights = density.likely_weights(survey.z) if density else np.ones(len(survey.z))
         # An SD from n points has the relative variance (kurtosis - 1) / 4n. Small weights on the
         # tails act as a smaller kurtosis.
         usual = survey.squares.mean(axis=0)  # one, unless the output hardly varies
@@ -206,7 +206,7 @@ class Assistant:
         # A stand-in that misses the share ρ of the variance multiplies a row's variance by
         # (1 + ρ / π)², and the runs pay for rows in proportion to 1 / π. So π = ρ is best.
         missed = np.minimum((survey.doubt - survey.floor) / variance, 1).mean() ** 2
-        return Plan(emphasis, survey.floor, gain, share, missed, self._width * rows, variance)
+        return Plan(density, survey.floor, gain, share, missed, self._width * rows, variance)
 
     def _record(self, runs: Runs, predicted: Array) -> Array:
         """Keep runs for the next fit, and return the stand-in's `variance_error` at them."""
@@ -242,7 +242,7 @@ class Assistant:
         """Answer the proposals of the sampling method. Return None if it should start again."""
         factor, most_answers, is_affordable = self._effort(plan, tol)
         method = sample(
-            self.space, tol, most_answers, LEAST_POINTS, self.rng, plan.emphasis, self._suspects
+            self.space, tol, most_answers, LEAST_POINTS, self.rng, plan.density, self._suspects
         )
         proposal, answered, added_variance, n_blind = next(method), 0, 0.0, 0.0
         while True:

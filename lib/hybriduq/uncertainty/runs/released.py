@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from hybriduq.uncertainty._sampling.allocation import Allocation
 from hybriduq.uncertainty._sampling.blocks import Blocks
 from hybriduq.uncertainty._sampling.double_loop import SEQUENCES, summary
-from hybriduq.uncertainty._sampling.race import Race
 from hybriduq.uncertainty._sampling.sampler import Sample, Sampler
 from hybriduq.uncertainty._surrogate.explorer import LEAST_POINTS, can_cross
 from hybriduq.uncertainty._surrogate.table_fit import refitted
@@ -72,14 +72,14 @@ def _stored_surrogate(space: Space, runs: Runs) -> Estimate | None:
 def _stored_sample(space: Space, runs: Runs, rng: np.random.Generator) -> Estimate | None:
     """Return the estimate of the pick-freeze rows from ``rng``, as far as they are in ``runs``."""
     near, sampler = NearRuns(runs.x), Sampler(space, len(runs.y), SEQUENCES, rng)
-    race = Race(sampler)
+    allocation = Allocation(sampler)
 
     def has_row(sample: Sample, row: int) -> bool:
         return bool(near.find(sampler.runs_of(sample, row, row + 1))[0].all())
 
     def retrace() -> Proposing[float]:
         while True:
-            sample, step = race.of_indices[-1], 1
+            sample, step = allocation.of_indices[-1], 1
             while step:  # ever longer steps up to the last stored row, and then shorter ones
                 if has_row(sample, sample.rows + step - 1):
                     yield from sampler.grow([(sample, step)])
@@ -91,13 +91,18 @@ def _stored_sample(space: Space, runs: Runs, rng: np.random.Generator) -> Estima
             wanted = np.array([has_row(each, sample.rows) for each in alone]) & sample.blocks.wanted
             narrower = Sample(Blocks(space, True, wanted))
             if narrower.blocks.width == sample.blocks.width or not has_row(narrower, sample.rows):
-                return (yield from race.run(np.inf, runs=0))
-            race.of_indices.append(narrower)
+                return (yield from allocation.run(np.inf, runs=0))
+            allocation.of_indices.append(narrower)
 
     def look_up(proposal: Proposal) -> Runs:
         return Runs(proposal.x, runs.y[near.find(proposal.x)[1]], runs.resolution)
 
-    if not has_row(race.of_indices[0], 0):
+    if not has_row(allocation.of_indices[0], 0):
         return None
     error = answered(retrace(), look_up)
-    return summary(race, error, KnownBounds.without_box(race.decomposition()), race.of_indices[-1:])
+    return summary(
+        allocation,
+        error,
+        KnownBounds.without_box(allocation.decomposition()),
+        allocation.of_indices[-1:],
+    )

@@ -25,13 +25,13 @@ COUNTED_POINTS = 128
 
 
 @dataclass(frozen=True)
-class Emphasis:
+class ImportanceDensity:
     """The density q of the scores z."""
 
     mixture: Mixture
 
     @classmethod
-    def fit(cls, z: Array, squares: Array, rng: np.random.Generator) -> "Emphasis":
+    def fit(cls, z: Array, squares: Array, rng: np.random.Generator) -> "ImportanceDensity":
         """Fit q to plain points ``z`` (n, d), whose outputs lie √``squares`` SDs from the mean.
 
         A variance is best estimated from φ |squares - 1|. The plain share covers the part of that
@@ -51,7 +51,7 @@ class Emphasis:
         return 2 / (self.mixture.over_normal(z) + PLAIN_SHARE)
 
     def move(self, blocks: Blocks, a: Array, b: Array, picker: Array) -> tuple[Array, Array, Array]:
-        """Turn plain coordinates A and B (n, d + k) into emphasised ones, with their weights (n,).
+        """Turn plain coordinates A and B (n, d + k) into draws from q, with their weights (n,).
 
         ``picker`` (n,) holds a uniform number that picks each row's component of q, and its block.
         """

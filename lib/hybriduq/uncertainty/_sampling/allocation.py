@@ -1,4 +1,4 @@
-"""Samples that compete for runs.
+"""Adaptive allocation of runs among several samples.
 
 Rows go to the samples whose error could still move a result. So an input whose indices are settled
 is no longer exchanged, and a θ that cannot hold an extreme drops out early.
@@ -44,7 +44,7 @@ class Errors(NamedTuple):
         return self.by_input.max(initial=self.of_moments)
 
 
-class Race:
+class Allocation:
     """The samples of one analysis.
 
     Attributes
