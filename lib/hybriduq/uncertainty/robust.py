@@ -189,18 +189,21 @@ def _optimize(
 
     confirmed, is_near = None, False
     n_checks = n_infeasible = 0
+    ceilings: dict[Unit, float] = {}
     for _ in range(MOST_ROUNDS):
         # 1. The best decisions for the cases so far.
         u = search.adjust(u) if is_near else search.minimize(u)
-        n_infeasible += not search.is_feasible(u)
+        is_feasible = search.is_feasible(u)
 
         # 2. The worst case for those decisions.
         if not is_near:
             constraint.focus(u, cases)
+            ceilings.clear()
         theta = worst_case(constraint, u, cases, scan=not is_near)
         if theta not in cases:
             cases.append(theta)
         in_sample = max(constraint.at(u, case).failing for case in cases)
+        n_infeasible += not is_feasible and (in_sample > allowed or not is_near)
         is_near = allowed / FAR_OFF <= in_sample <= FAR_OFF * allowed
 
         # 3. Fresh runs confirm the point, or show by what factor the search's sample errs.
@@ -214,7 +217,7 @@ def _optimize(
                 if is_tight or n_checks >= ENOUGH_CHECKS or constraint.is_exact:
                     break
             if is_near and not constraint.is_exact:
-                constraint.set_levels(_corrected_levels(constraint, u, checks))
+                constraint.set_levels(_corrected_levels(constraint, u, checks, ceilings))
         if n_infeasible >= MOST_INFEASIBLE:
             break
 
@@ -239,14 +242,22 @@ def _check_rivals(constraint: ChanceConstraint, u: Unit, cases: list[Unit]) -> d
 
 
 def _corrected_levels(
-    constraint: ChanceConstraint, u: Unit, checks: dict[Unit, Check]
+    constraint: ChanceConstraint, u: Unit, checks: dict[Unit, Check], ceilings: dict[Unit, float]
 ) -> dict[Unit, float]:
-    """Return the share of the search's sample that may fail in each case, for its check to pass."""
-    return {
-        theta: constraint.at(u, theta).failing * constraint.allowed / check.upper(AIMED_ERRORS)
-        for theta, check in checks.items()
-        if check.failing > 0
-    }
+    """Return the share of the search's sample that may fail in each case, for its check to pass.
+
+    The level of a case that fails its check is added to the ``ceilings``, and never rises again.
+    Otherwise the point could swing between two cases, and fail in each by turns.
+    """
+    levels = dict(ceilings)
+    for theta, check in checks.items():
+        if check.failing > 0:
+            correction = constraint.allowed / check.upper(AIMED_ERRORS)
+            level = correction * constraint.at(u, theta).failing
+            levels[theta] = min(level, ceilings.get(theta, np.inf))
+            if check.upper(SAFE_ERRORS) > constraint.allowed:
+                ceilings[theta] = levels[theta]
+    return levels
 
 
 def _check_options(probability: float, n_samples: int) -> None:

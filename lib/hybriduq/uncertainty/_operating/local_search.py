@@ -72,7 +72,8 @@ class LocalSearch:
 
     def adjust(self, u: Unit) -> Unit:
         """Follow a small shift of the constraints from the optimum ``u``."""
-        return self._solve(u, self.decisions.units(u), MEDIUM_STEP)
+        u = self._solve(u, self.decisions.units(u), MEDIUM_STEP)
+        return u if self.is_feasible(u) else self._refine(u)
 
     def is_feasible(self, u: Unit) -> bool:
         """Whether ``u`` meets every constraint."""
