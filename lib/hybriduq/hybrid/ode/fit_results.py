@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from hybriduq.checks import check_level
+from hybriduq.hybrid.noise import ColumnNoise
 from hybriduq.hybrid.ode import report
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.definition.arguments import NETWORK_FOLLOWS, Specification
 from hybriduq.hybrid.ode.estimation.fitting import Outcome
 from hybriduq.hybrid.ode.estimation.new_run import expect_new_run
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.threads import single_threaded_torch
 

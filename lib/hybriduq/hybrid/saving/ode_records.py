@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hybriduq.hybrid.network import Network
+from hybriduq.hybrid.noise import ColumnNoise
 from hybriduq.hybrid.ode.data.experiments import Experiment, names_of
 from hybriduq.hybrid.ode.data.reader import read_experiments
 from hybriduq.hybrid.ode.data.stacked import SplitData
@@ -18,7 +19,6 @@ from hybriduq.hybrid.ode.estimation.new_run import NewRun
 from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
 from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.learned.committee import Committee
 from hybriduq.hybrid.ode.learned.embedding import Branch, EmbeddedNetwork, LearnedTerm
 from hybriduq.hybrid.ode.learned.vicinity import Vicinity

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from hybriduq.hybrid.ode.inference.noise import LinearisedFit, relative_noise
+from hybriduq.hybrid.noise import LinearisedFit, relative_noise
 
 
 @dataclass(frozen=True)

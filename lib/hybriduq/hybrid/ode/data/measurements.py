@@ -9,10 +9,10 @@ import numpy as np
 from scipy import signal
 
 from hybriduq.covariance import variance_inflation
+from hybriduq.hybrid.noise import ColumnNoise
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.definition.arguments import Specification, checked_names, checked_numbers
 from hybriduq.hybrid.ode.definition.user_functions import output_names
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 
 #: However autocorrelated a long column is, it counts as this many independent measurements.
 FEWEST_INDEPENDENT = 40

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from hybriduq.hybrid.noise import ColumnNoise
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.definition.arguments import Specification
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 
 
 def starts_for_fit(spec: Specification, experiments: Sequence[Experiment]) -> list[Experiment]:

@@ -24,9 +24,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hybriduq.hybrid.noise import ColumnNoise
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.uncertainty.specification import Limit
 

@@ -15,6 +15,7 @@ import pandas as pd
 from scipy import special, stats
 
 from hybriduq.covariance import variance_inflation
+from hybriduq.hybrid.noise import ColumnNoise
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.data.reader import checked_tables, read_experiments
@@ -28,7 +29,6 @@ from hybriduq.hybrid.ode.doe.information import (
     gain_in_predictions,
 )
 from hybriduq.hybrid.ode.doe.unknown_functions import as_unknown_functions
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.uncertainty.decisions import Decisions, Steps
 from hybriduq.uncertainty.slsqp import Slsqp

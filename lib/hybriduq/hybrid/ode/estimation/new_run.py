@@ -15,6 +15,7 @@ import numpy as np
 from scipy import special
 
 from hybriduq.covariance import best_response, column_space
+from hybriduq.hybrid.noise import ColumnNoise
 from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY
 from hybriduq.hybrid.ode.estimation.run_to_run import estimate_spread, student_factor
 from hybriduq.hybrid.ode.estimation.training_run import Trained
@@ -23,7 +24,6 @@ from hybriduq.hybrid.ode.inference.laplace import (
     LaplacePosterior,
     varying_noise,
 )
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 
 #: Runs that are alike are taken to differ with this probability.
 FALSE_ALARMS = 1e-3

@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from hybriduq.covariance import best_response, column_space
+from hybriduq.hybrid.noise import ColumnNoise, differ_in_noise, refitted_noise
 from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR
 from hybriduq.hybrid.ode.estimation.training_run import Trained, train_further
 from hybriduq.hybrid.ode.inference.laplace import LEAST_SINGULAR_VALUE, varying_noise
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise, differ_in_noise, refitted_noise
 
 #: A column's noise is judged if it has this many more values than the fit spends on it.
 LEAST_FREEDOM = 2

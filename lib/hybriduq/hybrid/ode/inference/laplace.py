@@ -18,15 +18,15 @@ from scipy import linalg, signal
 
 from hybriduq.covariance import PrincipalAxes, principal_axes, symmetric_root
 from hybriduq.hybrid.curvature import weight_posterior
-from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY, Measurements
-from hybriduq.hybrid.ode.estimation.run_to_run import student_factor
-from hybriduq.hybrid.ode.estimation.training_run import Trained
-from hybriduq.hybrid.ode.inference.noise import (
+from hybriduq.hybrid.noise import (
     ColumnNoise,
     LinearisedFit,
     differ_in_noise,
     relative_noise,
 )
+from hybriduq.hybrid.ode.data.measurements import SOLVER_ERROR, TINY, Measurements
+from hybriduq.hybrid.ode.estimation.run_to_run import student_factor
+from hybriduq.hybrid.ode.estimation.training_run import Trained
 
 #: A direction is undetermined if its singular value, with J's columns of length 1, is below this.
 LEAST_SINGULAR_VALUE = 2e-5

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from hybriduq.hybrid.noise import ColumnNoise
 from hybriduq.hybrid.ode import _solve
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.data.measurements import collect_measurements
@@ -17,7 +18,6 @@ from hybriduq.hybrid.ode.estimation.new_run import NewRun
 from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
 from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.threads import single_threaded_torch
 
 

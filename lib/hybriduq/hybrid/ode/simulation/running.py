@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hybriduq.hybrid.noise import ColumnNoise
 from hybriduq.hybrid.ode.data.experiments import Experiment
 from hybriduq.hybrid.ode.data.labels import with_model_names
 from hybriduq.hybrid.ode.data.reader import checked_tables
@@ -19,7 +20,6 @@ from hybriduq.hybrid.ode.data.starts import start_for_prediction
 from hybriduq.hybrid.ode.definition.arguments import Specification
 from hybriduq.hybrid.ode.definition.user_functions import output_names
 from hybriduq.hybrid.ode.estimation.misfit import Misfit
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel, RunToPredict
 from hybriduq.hybrid.ode.simulation.update import given_samples
 from hybriduq.threads import single_threaded_torch

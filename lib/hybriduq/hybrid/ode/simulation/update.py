@@ -30,11 +30,11 @@ from scipy import special
 from hybriduq.covariance import variance_inflation
 from hybriduq.hybrid.curvature import Curvature
 from hybriduq.hybrid.descent import descend
+from hybriduq.hybrid.noise import ColumnNoise
 from hybriduq.hybrid.objective import Objective, Point
 from hybriduq.hybrid.ode.estimation.misfit import Misfit
 from hybriduq.hybrid.ode.estimation.reformulation import in_coordinates
 from hybriduq.hybrid.ode.estimation.training_run import TrainingRun
-from hybriduq.hybrid.ode.inference.noise import ColumnNoise
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.hybrid.problem import Problem
 
