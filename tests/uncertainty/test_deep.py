@@ -180,7 +180,7 @@ DRAWS = np.random.default_rng(0).normal(size=3000)
 
 @pytest.mark.parametrize(("vectorized", "n_draws"), [(True, 2995), (False, 200)])
 def test_a_sample_of_draws_is_not_taken_for_the_population(vectorized, n_draws):
-    inputs = {"draw": hq.Ensemble(200, is_sample=True)}
+    inputs = {"draw": hq.Ensemble(200, is_endless=True)}
     result = hq.analyze(lambda draw: DRAWS[np.int_(draw)], inputs, vectorized=vectorized)
     assert (result.n_runs, result.converged) == (n_draws, True)
     assert result.draws_error == pytest.approx(2.25 / n_draws**0.5)
@@ -190,6 +190,16 @@ def test_a_sample_of_draws_is_not_taken_for_the_population(vectorized, n_draws):
     for limit in 1, 2.5, 4:
         lower, upper = result.probability_outside(upper=limit)
         assert lower <= NORMAL.sf(limit) <= upper
+
+
+def test_a_fixed_sample_is_run_at_its_own_members_only():
+    fits, inputs = DRAWS[:100], {"draw": hq.Ensemble(100, is_sample=True)}
+    result = hq.analyze(lambda draw: fits[np.int_(draw)], inputs)
+    assert (result.n_runs, result.mean) == (100, pytest.approx(fits.mean()))
+    assert result.draws_error == pytest.approx(2.25 / 100**0.5)
+    assert np.isfinite(result.interval(0.9)).all()
+    with pytest.warns(RuntimeWarning, match="size to 146"):
+        assert result.interval(0.95) == (-np.inf, np.inf)
 
 
 def test_draws_beside_another_input_count_by_their_share_of_the_variance():

@@ -101,7 +101,7 @@ def test_discrete_inputs_alone_are_counted():
 
 
 DRAWS = np.random.default_rng(0).standard_normal(100_000)
-POSTERIOR = {"draw": hq.Ensemble(200, is_sample=True)}
+POSTERIOR = {"draw": hq.Ensemble(200, is_endless=True)}
 
 
 def test_a_posterior_gets_as_many_draws_as_its_probability_needs():
@@ -124,6 +124,14 @@ def test_draws_beside_a_random_input_stand_for_the_whole_posterior():
         lambda a, draw: 3.5 - a - 0.7 * DRAWS[draw.astype(int)], POSTERIOR | {"a": NORMAL}
     )
     assert_close(found, NORMAL.sf(3.5 / np.hypot(1, 0.7)), runs=50_000)
+
+
+def test_a_fixed_sample_is_run_at_its_own_members_only():
+    fits, inputs = DRAWS[:100], {"draw": hq.Ensemble(100, is_sample=True)}
+    alone = estimate(lambda draw: 1 - fits[draw.astype(int)], inputs)
+    assert alone.probability == pytest.approx(np.mean(fits > 1))
+    beside = estimate(lambda a, draw: 3 - a - fits[draw.astype(int)], inputs | {"a": NORMAL})
+    assert_close(beside, NORMAL.sf(3 - fits).mean(), runs=5_000)
 
 
 def test_a_narrow_peak_inside_an_interval_is_found():

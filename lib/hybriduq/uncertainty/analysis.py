@@ -271,12 +271,12 @@ def seed_of(rng: int | np.random.Generator | None) -> int:
 
 
 def _with_further_draws(inputs: Mapping[str, Any], space: Space, runs: int) -> Space:
-    """Return discrete inputs whose sample of draws, if any, has grown to fill so many ``runs``."""
-    if space.ensemble is None or not space.has_draws:
+    """Return discrete inputs whose endless ensemble, if any, has grown to fill so many ``runs``."""
+    if space.ensemble is None or not space.can_draw_more:
         return space
     runs_per_draw = int(combinations(space)) // space.members
     size = max(min(runs, MOST_COMBINATIONS) // runs_per_draw, space.members)
-    return Space({**inputs, space.variables[space.ensemble].name: Ensemble(size, is_sample=True)})
+    return Space({**inputs, space.variables[space.ensemble].name: Ensemble(size, is_endless=True)})
 
 
 def _check_options(method: str, tol: float, unseen: float, max_runs: int | None) -> None:

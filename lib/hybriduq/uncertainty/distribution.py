@@ -5,6 +5,7 @@ for the size of the samples, for the misfit of the surrogate that made them, and
 that is only a sample of draws.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -41,15 +42,11 @@ class OutputRegime(NamedTuple):
     probability: tuple[float, float]  #: the lower and the upper bound
 
 
-class Draws(NamedTuple):
-    """The members of an ensemble that is only a sample of ``n`` draws."""
+class DrawEffect(NamedTuple):
+    """The effect on m outputs of an ensemble that is only a sample of ``n`` draws."""
 
     n: float
     share: Array  #: (m,), their total index
-
-    def of(self, outputs: slice) -> "Draws":
-        """Return the same for some of the outputs."""
-        return Draws(self.n, self.share[outputs])
 
     def effective_size(self, p: Array) -> Array:
         """Return how many independent runs would tell a probability ``p`` (..., m) as well.
@@ -76,7 +73,7 @@ class Distribution:
     unknown: float = 0.0  #: the probability of inputs at which the samples are only guesses
     #: As `Emulator.at_extremes`, if there is a box and a fit on which to search it.
     at_extremes: Callable[[GoalsOfSamples, int, slice], list[Array]] | None = None
-    draws: Draws | None = None
+    draws: DrawEffect | None = None
 
     def outside(self, lower: ArrayLike, upper: Array, unseen: float) -> Array:
         """Return the bounds (2, limits, m) of P(y < lower or y > upper), for limits (limits, m).
@@ -87,7 +84,7 @@ class Distribution:
         for outputs in self._slices():
             low, high = np.broadcast_to(lower, upper.shape)[:, outputs], upper[:, outputs]
             least, greatest = np.full(low.shape, 1 - unseen), np.full(low.shape, unseen)
-            misfit, draws = self.misfit[outputs], self.draws and self.draws.of(outputs)
+            misfit, draws = self.misfit[outputs], self._draws_of(outputs)
             for y in self._samples_for(partial(_log_odds, low, high), 2 * low.size, outputs):
                 ordered, n = np.sort(y, axis=1), y.shape[1]
                 surely = _shares_outside(ordered, low - misfit, high + misfit)
@@ -106,14 +103,24 @@ class Distribution:
         """
         ends, tail = [], (1 - level) / 2
         for outputs in self._slices():
-            misfit, draws = self.misfit[outputs], self.draws and self.draws.of(outputs)
+            misfit, draws = self.misfit[outputs], self._draws_of(outputs)
             goals = partial(_reach, tail, sd[outputs])
             each = [
                 [_lower_quantile(side * y, tail, misfit, draws) for side in (1, -1)]
                 for y in self._samples_for(goals, 2 * len(misfit), outputs)
             ]
             ends.append(np.min(each, axis=0) * [[1], [-1]])
-        return np.concatenate(ends, axis=-1)
+        interval = np.concatenate(ends, axis=-1)
+        if self.draws and np.isinf(interval).any():
+            # With this many, the chance that none lies in a tail falls to RISK.
+            needed = np.ceil(np.log(RISK) / np.log1p(-tail))
+            warnings.warn(
+                f"The interval is infinite: {self.draws.n:,} draws do not reach so far into the "
+                f"tails. Raise the ensemble's size to {needed:,.0f} or more, or lower the level.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return interval
 
     def regimes(self, column: int) -> list[OutputRegime]:
         """Return the separate ranges of one output, or none if it has no gap."""
@@ -125,7 +132,7 @@ class Distribution:
         starts = 1 + np.flatnonzero(np.diff(compressed) > GAP)
         starts = starts[(starts >= LEAST_SAMPLES) & (starts <= len(ordered) - LEAST_SAMPLES)]
 
-        regimes, draws = [], self.draws and self.draws.of(slice(column, column + 1))
+        regimes, draws = [], self._draws_of(slice(column, column + 1))
         for values in np.split(ordered, starts) if len(starts) else []:
             inside = ((y >= values[0]) & (y <= values[-1]) for y in samples)
             limits = [
@@ -140,6 +147,11 @@ class Distribution:
         """Return the usual samples, and those at the θ where these ``goals`` are greatest."""
         searched = self.at_extremes(goals, n_goals, outputs) if self.at_extremes else []
         return [*self.samples(outputs), *searched]
+
+    def _draws_of(self, outputs: slice) -> DrawEffect | None:
+        if self.draws is None:
+            return None
+        return DrawEffect(self.draws.n, self.draws.share[outputs])
 
     def _slices(self) -> Iterator[slice]:
         for start in range(0, len(self.misfit), OUTPUTS_AT_ONCE):
@@ -185,7 +197,7 @@ def _shares_outside(ordered: Array, low: Array, high: Array) -> Array:
 
 
 def _confidence_limits(
-    shares: Array, per_sequence: int, draws: Draws | None
+    shares: Array, per_sequence: int, draws: DrawEffect | None
 ) -> tuple[Array, Array]:
     """Return Clopper and Pearson's limits of a probability, from its share in each sequence."""
     p = shares.mean(axis=0)
@@ -197,7 +209,7 @@ def _confidence_limits(
     return lower, upper
 
 
-def _effective_size(shares: Array, n: int, draws: Draws | None) -> Array:
+def _effective_size(shares: Array, n: int, draws: DrawEffect | None) -> Array:
     """Return how many independent samples would scatter as much as the sequences and the draws."""
     of_sequences = _size_of_sequences(shares, n) if len(shares) > 1 else np.inf
     of_draws = draws.effective_size(shares.mean(axis=0)) if draws else np.inf
@@ -218,7 +230,7 @@ def _size_of_sequences(shares: Array, n: int) -> Array:
     return np.minimum(size, MOST_GAIN * sequences * n)
 
 
-def _lower_quantile(y: Array, tail: float, misfit: Array, draws: Draws | None) -> Array:
+def _lower_quantile(y: Array, tail: float, misfit: Array, draws: DrawEffect | None) -> Array:
     """Return a lower bound (m,) on the quantile at ``tail``, from samples (sequences, n, m)."""
     ordered = np.sort(y.reshape(-1, y.shape[-1]), axis=0)
     quantile = ordered[int(tail * len(ordered))]

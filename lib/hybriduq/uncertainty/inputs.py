@@ -93,13 +93,19 @@ class Ensemble:
     size
         The number of members. The model receives the member's index, 0 to ``size - 1``, as floats.
     is_sample
-        Whether the members are the first of an endless series of independent draws, so that the
-        model takes higher indices too. `robust_optimum` and `failure_probability` then take as
-        many as they need. `analyze` states their sampling error, as ``draws_error``.
+        Whether the members are independent draws from a distribution. `analyze` then states their
+        sampling error, as ``draws_error``. `robust_optimum` asks the model for further members.
+    is_endless
+        Whether the model makes a new draw for any higher index. `analyze` and `failure_probability`
+        then take as many as they need too. It implies ``is_sample``.
     """
 
     size: int
     is_sample: bool = False
+    is_endless: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_sample", self.is_sample or self.is_endless)
 
 
 class Correlated(Mapping[str, Any]):

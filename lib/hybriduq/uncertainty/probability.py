@@ -17,7 +17,7 @@ import numpy as np
 from hybriduq.checks import check_max_runs, check_unseen
 from hybriduq.threads import single_threaded
 from hybriduq.uncertainty._rare.counting import count_combinations, count_draws
-from hybriduq.uncertainty._rare.finding import Finding, has_draws
+from hybriduq.uncertainty._rare.finding import Finding
 from hybriduq.uncertainty._rare.rounds import FailureSearch
 from hybriduq.uncertainty.analysis import seed_of
 from hybriduq.uncertainty.census import combinations
@@ -200,7 +200,7 @@ def failure_probability(
     )
     if max_runs is None and rtol < result.error < np.inf:
         remedy = f"Raise max_runs to reach rtol={rtol:g}."
-        if has_draws(space):
+        if space.can_draw_more:
             remedy = f"Few of the draws fail, and at most {MAX_MEMBERS:,} are taken. Raise rtol."
         warnings.warn(
             f"The default limit ended the work after {result.n_runs:,} runs, at an error of "
@@ -231,7 +231,7 @@ def _method(
     rng: np.random.Generator,
 ) -> Proposing[Finding]:
     """Count the failures if the inputs are discrete and few, or else search for them."""
-    if has_draws(space):
+    if space.can_draw_more:
         if combinations(space) <= MOST_PER_DRAW * space.members:
             return (yield from count_draws(space, margins_of, rtol, budget))
     elif combinations(space) <= min(budget // 2, MOST_COUNTED):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hybriduq.uncertainty import display
-from hybriduq.uncertainty.distribution import Draws
+from hybriduq.uncertainty.distribution import DrawEffect
 from hybriduq.uncertainty.failures import FailureLog, harm_of_region
 from hybriduq.uncertainty.findings import Findings
 from hybriduq.uncertainty.method import Estimate
@@ -125,5 +125,5 @@ def _allowing_for_draws(estimate: Estimate, space: Space, n_draws: int) -> Estim
         estimate,
         draws_error=float(DRAWS_STANDARD_ERRORS * np.sqrt(share.max() / n_draws)),
         n_blind=min(estimate.n_blind, n_draws),
-        distribution=distribution and replace(distribution, draws=Draws(n_draws, share)),
+        distribution=distribution and replace(distribution, draws=DrawEffect(n_draws, share)),
     )

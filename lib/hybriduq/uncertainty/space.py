@@ -150,6 +150,8 @@ class Space:
         The size of that ensemble, or 1.
     has_draws
         Whether its members are only a sample of draws.
+    can_draw_more
+        Whether the model also makes further draws.
     scattered
         The places of the variables that are random, apart from the ensemble.
     mixing
@@ -192,6 +194,7 @@ class Space:
         self.ensemble = ensembles[0] if ensembles else None
         self.members = int(variables[ensembles[0]].source.size) if ensembles else 1
         self.has_draws = any(variables[i].source.is_sample for i in ensembles)
+        self.can_draw_more = any(variables[i].source.is_endless for i in ensembles)
         self.scattered = [i for i, v in enumerate(variables) if v.random and i != self.ensemble]
 
         correlation = correlation_of(inputs)[np.ix_(self.positions, self.positions)]

@@ -79,7 +79,7 @@ class FitResults:
         from hybriduq.uncertainty.inputs import Ensemble
 
         self._require_fit(network=True)
-        return Ensemble(size, is_sample=True)
+        return Ensemble(size, is_endless=True)
 
     @property
     def noise_parts_(self) -> dict[str, ColumnNoise]:

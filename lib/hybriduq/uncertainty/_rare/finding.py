@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hybriduq.uncertainty.screening import unseen_after
-from hybriduq.uncertainty.space import MAX_MEMBERS, Array, Space
+from hybriduq.uncertainty.space import MAX_MEMBERS, Array
 
 #: The stated error in standard errors. It is more than 1.96, since the runs' terms are skewed and
 #: since we stop when the error looks small.
@@ -66,8 +66,3 @@ class DrawSample:
             return replace(found, error=error)
         highest = found.upper * (1 + error) if np.isfinite(error) else found.upper
         return replace(found, lower=0.0, upper=min(highest + unseen_draws, 1.0), error=np.inf)
-
-
-def has_draws(space: Space) -> bool:
-    """Tell whether an input is an `Ensemble` that is only a sample."""
-    return space.ensemble is not None and space.variables[space.ensemble].source.is_sample

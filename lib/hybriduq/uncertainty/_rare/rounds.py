@@ -18,7 +18,6 @@ from hybriduq.uncertainty._rare.finding import (
     NEGLIGIBLE,
     DrawSample,
     Finding,
-    has_draws,
 )
 from hybriduq.uncertainty._rare.plan import POOL, Pool, RunPlan, Tally
 from hybriduq.uncertainty._rare.searches import design_point, extreme_thetas
@@ -107,7 +106,7 @@ class FailureSearch:
     ) -> None:
         self.space, self.rng = space, rng
         # The runs share the allowed variance equally with a sample of draws.
-        self.rtol = rtol / np.sqrt(2) if has_draws(space) else rtol
+        self.rtol = rtol / np.sqrt(2) if space.can_draw_more else rtol
         self.n_blind = min(blind_runs(unseen), int(BLIND_BUDGET * budget))
         self.training = TrainingSet(space, margins_of, budget - len(DESIGN_STRETCHES), rng)
         self.learning_budget = int(LEARNING_BUDGET * budget)
@@ -121,13 +120,13 @@ class FailureSearch:
     def propose(self) -> Proposing[Finding]:
         """Propose runs until the error is within rtol, or the budget is spent."""
         finding = yield from self._search()
-        return self._draw_sample().generalised(finding) if has_draws(self.space) else finding
+        return self._draw_sample().generalised(finding) if self.space.can_draw_more else finding
 
     def _search(self) -> Proposing[Finding]:
         training = self.training
         yield from exploration.find_failures(training, self.learning_budget)
         yield from self._look_for_islands()
-        most_levels = RANKED_LEVELS + (training.members if has_draws(self.space) else 0)
+        most_levels = RANKED_LEVELS + (training.members if self.space.can_draw_more else 0)
         yield from training.rank_levels(min(most_levels, self.learning_budget - training.n_runs))
 
         rounds, was_surprised = 0, False
@@ -184,7 +183,7 @@ class FailureSearch:
 
     def _take_more_draws(self) -> Proposing[bool]:
         """Enlarge a sample of draws if its error is too large. Return whether it grew."""
-        if not has_draws(self.space) or (sample := self._draw_sample()).error <= self.rtol:
+        if not self.space.can_draw_more or (sample := self._draw_sample()).error <= self.rtol:
             return False
         training = self.training
         affordable = int(DRAWS_BUDGET * (self.learning_budget - training.n_runs))

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.stats import qmc
 
 from hybriduq.uncertainty._rare.features import Features, categories
-from hybriduq.uncertainty._rare.finding import FEWEST_DRAWS, has_draws
+from hybriduq.uncertainty._rare.finding import FEWEST_DRAWS
 from hybriduq.uncertainty._rare.margins import fit_margins
 from hybriduq.uncertainty.importance import Mixture
 from hybriduq.uncertainty.method import Proposal, Proposing
@@ -70,7 +70,7 @@ class TrainingSet:
         self.n_runs = self.n_failures = self.n_surveyed = self.n_plain = self.n_plain_failures = 0
         self.capacity = int(np.clip(RUNS_PER_INPUT * space.d, *CAPACITIES))
         self.error = np.nan
-        self.members = max(space.members, FEWEST_DRAWS) if has_draws(space) else space.members
+        self.members = max(space.members, FEWEST_DRAWS) if space.can_draw_more else space.members
         self.features = Features(space, self.members, {})
         # Each further point of this sequence falls into one of the widest gaps in the box.
         self._theta_sequence = qmc.Halton(space.k, rng=rng) if space.k else None
