@@ -177,6 +177,56 @@ def test_the_cheaper_of_two_operating_windows_is_found():
     assert best.point["T"] == pytest.approx(0.4 + 0.1 * stats.norm.ppf(0.95), abs=0.005)
 
 
+def heated_tank(k, tau, T):
+    damkoehler = k * np.exp((T - 350) / 20) * tau
+    return {
+        "conversion": damkoehler / (1 + damkoehler),
+        "cost": tau + ((T - 330) / 10) ** 2 + 0 * k,
+    }
+
+
+def cheapest_tank(model, k, **options):
+    ranges, limit = {"tau": (1, 50), "T": (320, 380)}, {"conversion": (0.9, None)}
+    return hq.robust_optimum(
+        model, {"k": k}, ranges, specification=limit, minimize="cost", **options
+    )
+
+
+def least_cost(k):
+    T = np.linspace(320, 380, 6001)
+    return heated_tank(k, 9 / k / np.exp((T - 350) / 20), T)["cost"].min()
+
+
+def test_a_model_may_read_a_plain_decision_as_one_number():
+    law = stats.norm(1, 0.1)
+    best = cheapest_tank(lambda k, tau, T: heated_tank(k, tau[0], T.max()), law)
+    assert best.objective == pytest.approx(least_cost(law.ppf(0.05)), rel=0.005)
+
+
+@pytest.mark.parametrize("vectorized", [True, False])
+def test_a_model_may_fail_in_a_far_corner_of_the_ranges(vectorized):
+    failures = []
+
+    def fragile(k, tau, T):
+        if np.any((T > 365) & (tau > 35)):
+            failures.append(T)
+            raise RuntimeError("No steady state.")
+        return heated_tank(k, tau, T)
+
+    best = cheapest_tank(fragile, hq.Choice([0.9, 1, 1.1]), vectorized=vectorized)
+    assert best.objective == pytest.approx(least_cost(0.9), rel=0.005)
+    assert failures
+
+
+def test_failed_runs_on_the_way_from_the_centre_are_reported():
+    with pytest.raises(hq.FailedRunsError):
+        cheapest_tank(lambda k, tau, T: heated_tank(k, np.where(tau < 15, np.nan, tau), T), 1.0)
+
+
+def test_the_scan_runs_each_value_of_a_discrete_input_once():
+    assert cheapest_tank(heated_tank, hq.Choice([0.9, 1, 1.1])).n_runs < 1_000
+
+
 def test_a_narrow_curved_valley_is_followed_to_its_end():
     best = hq.robust_optimum(
         lambda steep, a, b: {"cost": (1 - a) ** 2 + steep * (b - a**2) ** 2},

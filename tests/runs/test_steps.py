@@ -113,6 +113,19 @@ def test_profiles_and_plain_decisions_mix_in_any_unit(count, unit, vectorized):
     assert [best.point["b"], *best.point["c"]] == pytest.approx([2, -1, -1], abs=0.01)
 
 
+def test_a_call_holds_one_value_of_a_plain_decision_and_repeats_no_batch():
+    calls = []
+
+    def plant(a, b):
+        calls.append(np.column_stack([a, b]).round(12))
+        return {"cost": np.sum((a - [0.2, 0.7]) ** 2, axis=1) + (b[0] - 2) ** 2}
+
+    best = hq.robust_optimum(plant, {}, {"a": hq.Steps(2, (0, 1)), "b": (0, 5)}, minimize="cost")
+    assert [*best.point["a"], best.point["b"]] == pytest.approx([0.2, 0.7, 2], abs=0.01)
+    gradients = [call.tobytes() for call in calls if len(call) > 1]
+    assert len(set(gradients)) == len(gradients)
+
+
 def test_a_store_resumes_the_search(tmp_path):
     calls = []
 

@@ -68,7 +68,7 @@ class Optimum:
     worst_case
         That case: a distribution for each p-box and a number for each interval.
     n_runs
-        The model runs of the whole search.
+        The model runs of the whole search, without the batches in which a run failed.
     """
 
     point: dict[str, Any]

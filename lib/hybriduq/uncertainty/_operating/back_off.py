@@ -37,6 +37,8 @@ TOLERANCE, MOST_ITERATIONS = 1e-6, 60
 SETTLED, MOST_SOLVES = 3e-4, 8
 #: If it ends outside a constraint twice, it goes back these shares of the way to a point inside.
 RETREATS = 0.5 ** np.arange(10, -1, -1)
+#: Points that agree to this many digits differ only by round-off, and share their runs.
+DIGITS = 12
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ class ProfileSearch:
         levels = qmc.Sobol(n_decisions, rng=self.rng).random_base2(exponent)
         starts = np.vstack([u, levels[:, self.decisions.owner]])
 
-        values = self._back_off(u).cost_and_slack(self._moments(starts))
+        moments = self._moments(starts)
+        values = self._back_off(u).cost_and_slack(moments)
         values /= scales_of(values)
         safest = values[:, 1:].mean(axis=1).argmax()
         self._visited = [tuple(starts[safest].tolist())]
@@ -143,12 +146,20 @@ class ProfileSearch:
         return BackOff(factor, shift=quantiles - (mean - factor * sd))
 
     def _moments(self, points: Array) -> Moments:
-        """Run the model at the ``points`` (p, size), all in one batch."""
-        if (key := (points.tobytes(), len(self.cases))) not in self._known:
+        """Run the model at the ``points`` (p, size).
+
+        The last batch of a solve also serves the next back-off, and the start of the next solve.
+        """
+
+        def key(points: Array) -> tuple[bytes, int]:
+            return points.round(DIGITS).tobytes(), len(self.cases)
+
+        if key(points) not in self._known:
             objective, margins = self.plant.sketch(points, self.cases)
-            mean, sd = margins.mean(axis=1), margins.std(axis=1)
-            self._known[key] = Moments(self.sign * objective, mean, sd)
-        return self._known[key]
+            cost, mean, sd = self.sign * objective, margins.mean(axis=1), margins.std(axis=1)
+            self._known[key(points)] = Moments(cost, mean, sd)
+            self._known[key(points[:1])] = Moments(cost[:1], mean[:1], sd[:1])
+        return self._known[key(points)]
 
     def _solve(self, u: Unit, scaling: SolveScaling, back_off: BackOff) -> tuple[Unit, float, bool]:
         """Return the best point, the change of the scaled cost, and whether a limit is broken."""

@@ -1,6 +1,5 @@
 """The chance constraint, as a function of the decisions u and of θ."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 import numpy as np
 from scipy import special, stats
 
-from hybriduq.uncertainty._operating.plant import Plant, batches_of
+from hybriduq.uncertainty._operating.plant import Plant
 from hybriduq.uncertainty._operating.tail import lower_quantile, tail_density
 from hybriduq.uncertainty.census import combinations, scores_and_probabilities
 from hybriduq.uncertainty.decisions import Unit
@@ -74,9 +73,8 @@ class ChanceConstraint:
         space = plant.space
         self._z, self.weights = np.zeros((1, space.d)), np.ones(1)
         self.is_exact = not (plant.limits and any(variable.random for variable in space.variables))
-        is_sample = space.ensemble is not None and space.variables[space.ensemble].source.is_sample
-        n_draws = space.members if is_sample else 0
-        if is_sample and not self.is_exact:
+        n_draws = space.members if space.has_draws else 0
+        if space.has_draws and not self.is_exact:
             self.allowed = _allowed_among(n_draws, allowed)
         if not self.is_exact and combinations(space) <= max(plant.n_samples, n_draws):
             self._z, probabilities = scores_and_probabilities(space)
@@ -106,23 +104,14 @@ class ChanceConstraint:
     def at(self, u: Unit, theta: Unit) -> Quantiles:
         """Return the quantiles for the decisions ``u`` and the distributions at ``theta``."""
         if (u, theta) not in self._known:
-            self.prepare([u], [theta])
+            margins = _with_nearest(self._margins(u, self._z, theta))
+            weights, level = self.weights, self._level(theta)
+            self._known[u, theta] = Quantiles(
+                margins=margins if theta else np.empty(0),
+                values=np.array([lower_quantile(own, weights, level) for own in margins.T]),
+                failing=float(np.mean(weights * (margins[:, -1] < 0))),
+            )
         return self._known[u, theta]
-
-    def prepare(self, points: list[Unit], cases: list[Unit]) -> None:
-        """Run the sample for each of the decisions in each case, in few calls of the model."""
-        n, weights = len(self._z), self.weights
-        new = [pair for pair in itertools.product(points, cases) if pair not in self._known]
-        for batch in batches_of(new, n):
-            us, thetas = (np.repeat(each, n, axis=0) for each in zip(*batch, strict=True))
-            found = _with_nearest(self._margins(us, np.tile(self._z, (len(batch), 1)), thetas))
-            for (u, theta), margins in zip(batch, np.split(found, len(batch)), strict=True):
-                level = self._level(theta)
-                self._known[u, theta] = Quantiles(
-                    margins=margins if theta else np.empty(0),
-                    values=np.array([lower_quantile(own, weights, level) for own in margins.T]),
-                    failing=float(np.mean(weights * (margins[:, -1] < 0))),
-                )
 
     def slack(self, u: Unit, theta: Unit) -> Array:
         """Return the numbers that must not be negative.
@@ -191,7 +180,7 @@ class ChanceConstraint:
         may_stall = self.plant.space.ensemble is not None
         return tail_density(margins_at, d, n, self.allowed, self.rng, may_stall)
 
-    def _margins(self, u: Unit | Array, z: Array, theta: Unit | Array) -> Array:
+    def _margins(self, u: Unit, z: Array, theta: Unit | Array) -> Array:
         """Return each run's margin to each limit, (n, limits). A curve's is its least.
 
         The unit is the margin's spread in the first call, so that no limit hides the others.
@@ -201,7 +190,7 @@ class ChanceConstraint:
             self._spreads = np.array([np.ptp(own) or abs(own[0]) or 1.0 for own in margins.T])
         return margins / self._spreads
 
-    def _by_limit(self, u: Unit | Array, z: Array, theta: Unit | Array) -> list[Array]:
+    def _by_limit(self, u: Unit, z: Array, theta: Unit | Array) -> list[Array]:
         reach = REACH_BEYOND - special.ndtri(self.allowed)
         return self.plant.margins(u, z.clip(-reach, reach), theta)
 

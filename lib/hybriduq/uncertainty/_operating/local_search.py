@@ -5,6 +5,7 @@ steps see past a kink, a plateau or a solver's noise, and the short ones place t
 model need not be smooth. This is called implicit filtering.
 """
 
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy.stats import qmc
 
 from hybriduq.uncertainty._operating.chance import ChanceConstraint
 from hybriduq.uncertainty.decisions import Unit
+from hybriduq.uncertainty.runs.ledger import FailedRunsError
 from hybriduq.uncertainty.slsqp import Slsqp, central_differences, merit, scales_of, violation
 from hybriduq.uncertainty.space import Array
 
@@ -66,8 +68,9 @@ class LocalSearch:
         self._n_scanned_cases = len(self.cases)
         found = [self._approach(u)]
         for start in self._starts(found[0]):
-            if not any(self._is_downhill(start, optimum) for optimum in found):
-                found.append(self._approach(start))
+            with suppress(FailedRunsError):  # As in the scan.
+                if not any(self._is_downhill(start, optimum) for optimum in found):
+                    found.append(self._approach(start))
         return self._refine(self._best(found))
 
     def adjust(self, u: Unit) -> Unit:
@@ -81,23 +84,33 @@ class LocalSearch:
 
     def _values(self, points: list[Unit]) -> Array:
         """Return a row for each point: the cost, and then the numbers that must not be negative."""
-        self.constraint.prepare(points, self.cases)
         slacks = [
             np.hstack([self.constraint.slack(u, case) for case in self.cases]) for u in points
         ]
-        return np.column_stack([self.sign * np.array(self.plant.objectives(points)), slacks])
+        costs = [self.sign * self.plant.objective(u) for u in points]
+        return np.column_stack([costs, slacks])
+
+    def _scan(self) -> Array:
+        """Return each scanned point's merit, from a few runs whose margins are taken as normal.
+
+        A model often fails in a corner of generous ranges. The merit there is infinite.
+        """
+        score = -special.ndtri(self.constraint.allowed)
+        rows = {}
+        for i, point in enumerate(self._scanned):
+            with suppress(FailedRunsError):
+                (objective,), (margins,) = self.plant.sketch(point[None], self.cases)
+                slack = margins.mean(axis=0) - score * margins.std(axis=0)
+                rows[i] = np.append(self.sign * objective, slack)
+        merits = np.full(len(self._scanned), np.inf)
+        if rows:
+            values = np.array(list(rows.values()))
+            merits[list(rows)] = merit(values / scales_of(values))
+        return merits
 
     def _starts(self, known: Unit) -> list[Unit]:
-        """Return the scanned points that beat their neighbours, away from a ``known`` optimum.
-
-        The scan sees only a few runs, and takes each margin to be normal.
-        """
-        objective, margins = self.plant.sketch(self._scanned, self.cases)
-        score = -special.ndtri(self.constraint.allowed)
-        slack = margins.mean(axis=1) - score * margins.std(axis=1)
-        values = np.column_stack([self.sign * objective, slack])
-        merits = merit(values / scales_of(values))
-
+        """Return the scanned points that beat their neighbours, away from a ``known`` optimum."""
+        merits = self._scan()
         points, with_known = np.vstack([self._scanned, known]), np.append(merits, -np.inf)
         count = min(NEIGHBOURS_PER_DECISION * len(known), len(merits) // 4)
         _, neighbours = spatial.KDTree(points).query(self._scanned, 1 + count)

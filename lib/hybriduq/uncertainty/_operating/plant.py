@@ -1,6 +1,5 @@
 """The user's model with its objective and its limits, as a function of the decisions u."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,18 +13,13 @@ from hybriduq.uncertainty.specification import Limit, output_columns
 
 #: A sketch takes this share of ``n_samples`` runs, and at least so many.
 SKETCH_SHARE, FEWEST_SKETCHED = 1 / 16, 16
-#: Small samples go to the model together, up to this many runs, since each call has its own cost.
-RUNS_AT_ONCE = 4096
-
-
-def batches_of(samples: list[Any], n_runs: int) -> list[list[Any]]:
-    """Group the different ones among some samples, of ``n_runs`` each, for one call a group."""
-    distinct, size = list(dict.fromkeys(samples)), max(RUNS_AT_ONCE // n_runs, 1)
-    return [distinct[first : first + size] for first in range(0, len(distinct), size)]
 
 
 class Plant:
     """Runs the model for the searches.
+
+    A call of the model holds one value of each plain decision, so the model may read it as one
+    number, such as the end of an integration.
 
     Parameters
     ----------
@@ -63,28 +57,22 @@ class Plant:
         # Discrete inputs repeat, and one run serves all their copies.
         self._distinct, self._counts = np.unique(self._x, axis=0, return_counts=True)
         self._columns = [space.names.index(label) for label in decisions.labels]
+        self._is_plain = np.isin(decisions.labels, decisions.names)
         self._objectives: dict[Unit, float] = {}
 
     def objective(self, u: Unit) -> float:
         """Return the objective's mean."""
-        return self.objectives([u])[0]
-
-    def objectives(self, points: list[Unit]) -> list[float]:
-        """Return the objective's mean at each of the points."""
         if self.goal in self.decisions.labels:
-            return [self.decisions.point(u)[self.goal] for u in points]
-        new = [u for u in points if u not in self._objectives]
-        for batch in batches_of(new, len(self._distinct)):
-            goal = self._goal_of(self._outputs(np.array(batch), self._distinct))
-            means = goal.reshape(len(batch), -1) @ self._counts / len(self._x)
-            self._objectives.update(zip(batch, means.tolist(), strict=True))
-        return [self._objectives[u] for u in points]
+            return self.decisions.point(u)[self.goal]
+        if u not in self._objectives:
+            goal = self._goal_of(self._outputs(np.array([u]), self._distinct))
+            self._objectives[u] = float(self._counts @ goal[:, 0]) / len(self._x)
+        return self._objectives[u]
 
-    def margins(self, u: Unit | Array, z: Array, theta: Unit | Array) -> list[Array]:
-        """Return each limit's margins (n, elements). u and θ may have a row for each run."""
-        runs = self.space.physical(z, np.array(theta))
-        runs[:, self._columns] = self.decisions.values(u)
-        return self._margins_of(self.run(runs), len(z))
+    def margins(self, u: Unit, z: Array, theta: Unit | Array) -> list[Array]:
+        """Return each limit's margins (n, elements). θ may have a row for each run."""
+        outputs = self._outputs(np.array([u]), self.space.physical(z, np.array(theta)))
+        return self._margins_of(outputs, len(z))
 
     def sketch(self, points: Array, cases: list[Unit]) -> tuple[Array, Array]:
         """Run the first few runs of the sample at each of the ``points`` (p, size).
@@ -96,21 +84,29 @@ class Plant:
         samples = [self._x[:n]]
         if self.space.k:
             samples += [self.space.physical(self._z[:n], np.array(theta)) for theta in cases]
-        outputs = self._outputs(points, np.vstack(samples))
-        shape = len(points), len(samples), len(samples[0]), -1
+        distinct, copies = np.unique(np.vstack(samples), axis=0, return_inverse=True)
+        outputs = self._outputs(points, distinct)
 
-        margins = np.hstack(self._margins_of(outputs, math.prod(shape[:-1]))).reshape(shape)
+        def by_sample(values: Array) -> Array:
+            """Arrange the runs' values as (p, samples, n, elements)."""
+            by_point = values.reshape(len(points), len(distinct), -1)
+            return by_point[:, copies.reshape(len(samples), -1)]
+
+        margins = by_sample(np.hstack(self._margins_of(outputs, len(points) * len(distinct))))
         of_cases = np.concatenate(margins.swapaxes(0, 1)[-len(cases) :], axis=-1)
         if self.goal in self.decisions.labels:
             column = self.decisions.labels.index(self.goal)
             return self.decisions.values(points)[:, column], of_cases
-        return self._goal_of(outputs).reshape(shape)[:, 0].mean(axis=(1, 2)), of_cases
+        return by_sample(self._goal_of(outputs))[:, 0].mean(axis=(1, 2)), of_cases
 
     def _outputs(self, points: Array, x: Array) -> dict[Any, Array]:
         """Run all inputs ``x`` at the first of the ``points``, then at the second, and so on."""
         runs = np.tile(x, (len(points), 1))
         runs[:, self._columns] = self.decisions.values(points).repeat(len(x), axis=0)
-        return self.run(runs)
+        plain = points[:, self._is_plain]
+        changes = 1 + np.flatnonzero(np.diff(plain, axis=0).any(axis=1))
+        calls = [self.run(part) for part in np.split(runs, changes * len(x))]
+        return {name: np.concatenate([call[name] for call in calls]) for name in calls[0]}
 
     def _margins_of(self, outputs: dict[Any, Array], n: int) -> list[Array]:
         """Return each limit's margins. Without limits, all ``n`` runs have a margin of one."""

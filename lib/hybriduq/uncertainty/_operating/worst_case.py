@@ -36,7 +36,6 @@ def worst_case(constraint: ChanceConstraint, u: Unit, cases: list[Unit], scan: b
     if k == 0:
         return ()
     starts = [*cases, *map(tuple, scan_points(k, SCANNED))] if scan else cases
-    constraint.prepare([u], starts)
     # Each limit may have a worst corner of its own, so each slack gets a search.
     slacks = np.array([constraint.slack(u, theta) for theta in starts])
     found = [
@@ -55,10 +54,10 @@ def _descend(constraint: ChanceConstraint, u: Unit, theta: Unit, column: int, sc
     for _ in range(MOST_MOVES):
         move = _proposed(constraint, u, theta, column, scan) - theta
         way = (tuple((theta + share * move).tolist()) for share in MOVE_SHARES)
-        lower = next((each for each in way if slack(each) < slack(theta)), None)
-        if lower is None and not scan:
+        worse = next((each for each in way if slack(each) < slack(theta)), theta)
+        if worse == theta and not scan:
             break
-        theta, scan = lower or theta, False
+        theta, scan = worse, False
     return theta
 
 
