@@ -92,6 +92,11 @@ def test_hybrids_and_varying_runs_are_protected_too(options):
     pd.testing.assert_frame_equal(*(each.predict(TIMES, level=0.9) for each in (model, blank)))
 
 
+def test_a_hybrid_without_estimated_parameters_is_protected_too():
+    model = build([], correct=["A"], hidden=(2,)).fit(changed(run(), {4: 999}), max_iter=5)
+    assert model.outliers_["row"].tolist() == [4]
+
+
 def test_an_experiment_may_consist_of_its_outlier():
     tables = [row for _, row in changed(run(), {4: 999}).groupby("t")]
     assert build().fit(tables[1:]).outliers_["row"].tolist() == [4]
@@ -108,6 +113,19 @@ def test_an_experiment_may_consist_of_its_outlier():
 )
 def test_what_the_process_did_is_not_set_aside(tables):
     assert build(["k", "A"]).fit(tables).outliers_.empty
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("k", "estimate", "first"), [(4, ["k", "A"], 0), (2.5, ["k"], 1)])
+def test_the_one_telling_sample_of_a_fast_reaction_is_fitted(k, estimate, first, seed):
+    table = run(k, seed=seed)[first:]
+    plain = build(estimate).fit(table, keep_outliers=True)
+    pd.testing.assert_frame_equal(build(estimate).fit(table).summary(), plain.summary())
+
+
+def test_a_placeholder_goes_though_a_fast_reactions_first_sample_stays():
+    table = changed(run(k=4, times=np.arange(11.0)), {6: 999})
+    assert build(["k", "A"]).fit(table).outliers_["row"].tolist() == [6]
 
 
 def filling(t, y, p):

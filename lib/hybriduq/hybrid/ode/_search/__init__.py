@@ -4,7 +4,7 @@
 another is needed.
 """
 
-from hybriduq.hybrid.ode._search.logarithms import choose_coordinates, minimise
+from hybriduq.hybrid.ode._search.logarithms import choose_coordinates, descend_from, minimise
 from hybriduq.hybrid.ode._search.multistart import best_fit, rough_fit
 
-__all__ = ["best_fit", "choose_coordinates", "minimise", "rough_fit"]
+__all__ = ["best_fit", "choose_coordinates", "descend_from", "minimise", "rough_fit"]

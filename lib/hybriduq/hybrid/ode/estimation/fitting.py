@@ -33,6 +33,7 @@ from hybriduq.hybrid.problem import check_size
 
 ADAM_EPOCHS = 600
 LAST_ITERATIONS = 60  # of a pass that only adjusts a finished fit
+BRIEF_ITERATIONS = 25  # of a descent that only tries whether the model can follow the data
 #: A parameter that was given as zero starts at this share of its natural scale.
 FIRST_SHARE = 0.3
 
@@ -130,6 +131,14 @@ def fit_experiments(
             f"{misfit.unknowns.labels}. Estimate fewer, or add data."
         )
     return options.trainer.train(misfit, start, noise, options)
+
+
+def fit_briefly(spec: Specification, experiments: list[Experiment], options: FitOptions) -> Trained:
+    """Descend once from the guess, without any network, other starts or checks."""
+    misfit = build_misfit(spec, experiments)
+    noise = _noise_to_weigh_by(misfit, options.sigma)
+    misfit, start = _first_guess(misfit)
+    return _search.descend_from(misfit, misfit.evaluate(start), noise, BRIEF_ITERATIONS)
 
 
 def _noise_to_weigh_by(misfit: Misfit, sigma: Any) -> np.ndarray | None:

@@ -4,23 +4,35 @@
 2. The model is fitted without the suspects. If its residuals show further ones, that is repeated.
 3. The suspects that this fit does not find gross are put back.
 
-Data without suspects are fitted once.
+After steps 1 and 3, a suspect is cleared if the model can explain it without harm to the other
+values. It may be the only sample of a fast reaction that stands above the noise, and a fit without
+it then knows nothing. Data without suspects are fitted once.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from hybriduq.hybrid.ode._solve import SimulationError
 from hybriduq.hybrid.ode.data.experiments import Experiment
-from hybriduq.hybrid.ode.data.measurements import Measurements, collect_measurements
+from hybriduq.hybrid.ode.data.measurements import (
+    SOLVER_ERROR,
+    TINY,
+    Measurements,
+    collect_measurements,
+)
 from hybriduq.hybrid.ode.definition.arguments import Specification
-from hybriduq.hybrid.ode.estimation.fitting import FitOptions, Outcome, fit_experiments
+from hybriduq.hybrid.ode.estimation.fitting import FitOptions, Outcome, fit_briefly, fit_experiments
 from hybriduq.hybrid.ode.estimation.training_run import Trained
-from hybriduq.hybrid.outliers import SUSPICIOUS, gross_errors
+from hybriduq.hybrid.outliers import CLEAR, SUSPICIOUS, gross_errors
 
 #: The residuals are searched for suspects at most this many times.
 MOST_SEARCHES = 3
+#: Each attempt to clear a suspect costs a descent, so they end after this many failures.
+MOST_FAILURES = 3
 #: With fewer values for each estimated quantity, the others cannot contradict a value.
 LEAST_VALUES_PER_UNKNOWN = 2
 #: A larger leverage counts as this one, so that 1 / (1 - leverage) stays moderate.
@@ -46,6 +58,7 @@ def fit_without_gross_values(
         return fit_experiments(spec, experiments, options)
 
     outcomes: dict[bytes, Outcome] = {}
+    brief_fits: dict[bytes, Trained] = {}
     first_state = options.rng.bit_generator.state
 
     def fit_without(is_aside: np.ndarray) -> Outcome:
@@ -55,6 +68,19 @@ def fit_without_gross_values(
             outcomes[key] = replace(outcome, outliers=np.flatnonzero(is_aside))
         return outcomes[key]
 
+    def try_without(is_aside: np.ndarray) -> Trained:
+        """Return the fit if it has been made, and otherwise a brief one."""
+        if (key := is_aside.tobytes()) in outcomes:
+            return outcomes[key].trained
+        if key not in brief_fits:
+            brief_fits[key] = fit_briefly(spec, measured.blanked(experiments, is_aside), options)
+        return brief_fits[key]
+
+    def unexplained(is_suspect: np.ndarray) -> np.ndarray:
+        can_move = spec.estimate or spec.learn  # a brief fit has no network
+        return _unexplained(measured, times, is_suspect, try_without) if can_move else is_suspect
+
+    is_suspect = unexplained(is_suspect)
     for _ in range(MOST_SEARCHES):
         with_further = is_suspect.copy()
         with_further[~is_suspect] = _suspects(fit_without(is_suspect).trained)
@@ -64,7 +90,43 @@ def fit_without_gross_values(
         is_suspect = with_further
     if is_suspect.any():
         is_suspect &= _gross(fit_without(is_suspect).trained, measured, is_suspect)
-    return fit_without(is_suspect)
+    return fit_without(unexplained(is_suspect))
+
+
+def _unexplained(
+    measured: Measurements,
+    times: np.ndarray,
+    is_suspect: np.ndarray,
+    fit_without: Callable[[np.ndarray], Trained],
+) -> np.ndarray:
+    """Return the suspects that raise χ² by more than an ordinary value does, if they are fitted.
+
+    The earliest are tried first, and a number that repeats is tried once.
+    """
+    stated = _stated_weighting(measured)
+
+    def squares(is_aside: np.ndarray) -> np.ndarray:
+        residuals = fit_without(is_aside).fit.residuals / stated[~is_aside]
+        return np.bincount(measured.output[~is_aside], residuals**2)
+
+    def rise_of_chi_square(is_aside: np.ndarray, fewer: np.ndarray) -> float:
+        spare = 1 - fit_without(is_aside).fit.leverages
+        freedom = np.bincount(measured.output[~is_aside], spare).clip(min=1)
+        least_noise = SOLVER_ERROR * fit_without(fewer).misfit.measurements.spread
+        variance = squares(is_aside) / freedom + least_noise**2 + TINY
+        return np.sum((squares(fewer) - squares(is_aside)) / variance)
+
+    n_failures = 0
+    for number in pd.unique(measured.values[is_suspect][times[is_suspect].argsort()]):
+        fewer = is_suspect & (measured.values != number)
+        with suppress(SimulationError):
+            if rise_of_chi_square(is_suspect, fewer) < CLEAR**2:
+                is_suspect = fewer
+                continue
+        n_failures += 1
+        if n_failures == MOST_FAILURES:
+            break
+    return is_suspect
 
 
 def _dwarfing(measured: Measurements) -> np.ndarray:
