@@ -122,6 +122,12 @@ def test_a_sorted_table_is_not_taken_for_a_record(column):
     assert np.isnan(hq.SoftSensor().fit(table[:, :2], table[:, 2]).later_rmse_).all()
 
 
+def test_sweeps_are_not_taken_for_a_record():
+    x = np.indices((4, 12)).reshape(2, -1).T  # four isotherms of twelve pressures
+    loading = np.random.default_rng(0).normal(x[:, 1] / (1 + x.sum(axis=1)), 0.01)
+    assert np.isnan(hq.SoftSensor().fit(x, loading).later_rmse_).all()
+
+
 def test_sizes_beyond_the_limits_are_refused():
     with pytest.raises(ValueError, match="too many"):
         hq.SoftSensor().fit(np.ones((100_001, 1)), np.ones(100_001))

@@ -1,4 +1,4 @@
-"""Wild values, noise that grows, and injection numbers, in the four models that give a band."""
+"""Wild values, noise that grows, and weak factors, in the four models that give a band."""
 
 import warnings
 
@@ -66,6 +66,24 @@ def test_a_misfit_is_no_gross_error(law):
         assert clone(LINE).fit(x, rng.normal(law(x), 0.01)).outliers_ == []
 
 
+@pytest.mark.parametrize("seed", [2, 6])
+def test_a_regime_in_one_corner_is_kept(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(size=(40, 3))
+    impurity = rng.normal(0.05 + 20 * np.maximum(x[:, 0] + x[:, 1] - 1.5, 0), 0.01)
+    assert clone(LINE).fit(x, impurity).outliers_ == []
+
+
+def test_a_repeated_placeholder_is_left_out_and_its_dates_are_saved(tmp_path):
+    X = pd.DataFrame(FRESH[:30], index=pd.date_range("2026-01-01", periods=30))
+    y = np.random.default_rng(0).normal(curve(FRESH[:30]), 0.02)
+    y[[4, 9]] = 999
+    with pytest.warns(UserWarning, match="gross error"):
+        model = clone(LINE).fit(X, y)
+    assert model.outliers_ == list(X.index[[4, 9]])
+    assert reloaded(model, tmp_path).outliers_ == ["2026-01-05 00:00:00", "2026-01-10 00:00:00"]
+
+
 def test_a_spike_that_the_white_box_explains_stays():
     def resonance(X):
         return curve(X) + 30 * (X[:, 0] == FRESH[5, 0])
@@ -95,18 +113,9 @@ def test_constant_noise_keeps_a_constant_band():
     np.testing.assert_allclose(model.predict(FRESH, return_std=True)[1], expected)
 
 
-@each_model
-def test_an_injection_number_does_not_hide_replicates(model):
-    rng = np.random.default_rng(0)
-    x = rng.uniform(size=(20, 2))
-    y = rng.normal(rng.normal(curve(x), 0.2).repeat(4), 0.005)
-    model = clone(model).fit(np.column_stack([x.repeat(4, axis=0), np.tile([1, 2, 3, 4], 20)]), y)
-    mean, std = model.predict(np.column_stack([FRESH, np.ones(2000)]), return_std=True)
-    assert np.mean(np.abs(mean - rng.normal(curve(FRESH), 0.2)) < 1.96 * std) > 0.85
-
-
-def test_a_weak_factor_of_a_factorial_design_is_no_injection_number():
-    x = np.indices((3, 3, 3)).reshape(3, -1).T
-    y = np.random.default_rng(0).normal(x @ [1, 2, 0.05], 0.005)
-    low, high = hq.BayesianMLP(()).fit(x, y).predict([[1, 1, 0], [1, 1, 2]])
-    assert high - low == pytest.approx(0.1, abs=0.01)
+def test_a_weak_factor_of_a_factorial_design_keeps_its_effect():
+    x = np.indices((2, 2, 2, 2)).reshape(4, -1).T
+    for seed in range(5):
+        y = np.random.default_rng(seed).normal(x @ [20, 10, 6, 2], 0.4)
+        low, high = hq.BayesianMLP(()).fit(x, y).predict([[1, 1, 1, 0], [1, 1, 1, 1]])
+        assert high - low == pytest.approx(2, abs=0.6)

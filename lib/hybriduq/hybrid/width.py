@@ -67,7 +67,7 @@ def search_width(
         The seed of the folds and of the proposals.
     """
     if isinstance(cv, int):
-        cv = _folds_of_samples(samples_of(X, y), cv, random_state)
+        cv = _folds_of_samples(samples_of(X), cv, random_state)
     splits = list(check_cv(cv).split(X, y))
     fold_sizes = [len(held_out) for _, held_out in splits]
 

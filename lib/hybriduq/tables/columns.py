@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Hashable
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,13 @@ import pandas as pd
 
 def _key(name: Hashable) -> str:
     return "".join(unicodedata.normalize("NFKC", str(name)).split())
+
+
+def plain_label(label: Hashable) -> Hashable:
+    """Return a row's or a run's ``label`` as a file can hold it. A date, say, becomes text."""
+    if isinstance(label, tuple):
+        return tuple(map(plain_label, label))
+    return label if label is None or isinstance(label, str | Real) else str(label)
 
 
 def find_column(frame: pd.DataFrame, name: Hashable) -> Hashable | None:

@@ -1,7 +1,6 @@
 """A `HybridODE` as a record, and back."""
 
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from hybriduq.hybrid.ode.model import HybridODE
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.hybrid.saving.archive import LoadError
 from hybriduq.hybrid.saving.keys import Keys
+from hybriduq.tables.columns import plain_label
 
 # The keys here and below are part of the format.
 _LAW = Keys(Law, "term", "template", "names", "direction", "positive")
@@ -140,17 +140,10 @@ def experiment_record(model: HybridODE, experiment: Experiment) -> dict[str, Any
         "events": events if len(experiment.event_times) else None,
         "t0": experiment.t0,
         "origin": None if experiment.origin is None else experiment.origin.isoformat(),
-        "name": _plain_name(experiment.name),
+        "name": plain_label(experiment.name),
         "sampled_states": experiment.sampled,
         "sd_columns": experiment.sd_columns,
     }
-
-
-def _plain_name(name: Any) -> Any:
-    """Return an experiment's name as a file can hold it. A date, say, becomes text."""
-    if isinstance(name, tuple):
-        return tuple(map(_plain_name, name))
-    return name if name is None or isinstance(name, str | Real) else str(name)
 
 
 def _build_experiment(model: HybridODE, fit: dict[str, Any], record: dict[str, Any]) -> Experiment:

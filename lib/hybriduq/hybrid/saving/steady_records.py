@@ -21,6 +21,7 @@ from hybriduq.hybrid.steady.region import Region
 from hybriduq.hybrid.steady.regressor import Scaling, TableRegressor
 from hybriduq.hybrid.steady.serial import SerialHybrid
 from hybriduq.hybrid.steady.soft_sensor import SoftSensor
+from hybriduq.tables.columns import plain_label
 
 REGRESSORS: dict[str, Any] = {
     kind.__name__: kind for kind in (BayesianMLP, ParallelHybrid, PolyMLP, SerialHybrid, SoftSensor)
@@ -34,11 +35,14 @@ _PARTS = ("network_", "fit_", "region_")
 def to_record(model: TableRegressor) -> dict[str, Any]:
     """Return the model's settings, with its functions, what it learned, and what it reports."""
     reported = [name for name in vars(model) if name.endswith("_") and name not in _PARTS]
+    results = {name: getattr(model, name) for name in reported}
+    if "outliers_" in results:
+        results["outliers_"] = [plain_label(label) for label in model.outliers_]
     return {
         "kind": type(model).__name__,
         "settings": model.get_params(deep=False),
         "fit": _fit_record(model) if reported else None,
-        "results": {name: getattr(model, name) for name in reported},
+        "results": results,
     }
 
 

@@ -116,7 +116,7 @@ class BayesianMLP(TableRegressor):
 
     def _fit_rows(self, x: np.ndarray, y: np.ndarray) -> None:
         # Replicate rows may share an error, which the network would take for signal.
-        samples = samples_of(x, y)
+        samples = samples_of(x)
         x_means, y_means = sample_means(x, samples), sample_means(y, samples)
         x_scaling, y_scaling = Scaling.of(x_means), Scaling.of(y_means)
 

@@ -14,6 +14,7 @@ from scipy.special import boxcox1p
 from sklearn.linear_model import BayesianRidge
 from sklearn.model_selection import KFold
 
+from hybriduq.covariance import variance_inflation
 from hybriduq.hybrid.steady.gaussian_process import TUNING_ROWS, ProcessAverage, fit_processes
 from hybriduq.hybrid.steady.regressor import Scaling
 from hybriduq.hybrid.steady.trees import boosted_trees, extra_trees
@@ -160,7 +161,7 @@ def error_scale(scores: np.ndarray, correlation: float = 0.0) -> float:
     observed = np.quantile(np.abs(scores), LEVEL, method="weibull")
     half_width = (if_normal + observed) / 2
     if correlation:
-        n = max(len(scores) * (1 - correlation) / (1 + correlation), LEAST_WORTH)
+        n = max(len(scores) / variance_inflation(correlation), LEAST_WORTH)
         # Their variance is less certain. The fit has also absorbed their mean, which lowers their
         # variance by a share 1 / n, and raises that of later errors by as much.
         half_width *= stats.t.ppf(upper_tail, n - 1) / stats.t.ppf(upper_tail, len(scores) - 1)

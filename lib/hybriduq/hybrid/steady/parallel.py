@@ -141,7 +141,7 @@ class ParallelHybrid(TableRegressor):
         residuals = self.network_.predict(x) - deviations
         model_sd = self.network_.model_std(x)
         self.noise_ = np.maximum(np.hypot(_rms(residuals), _rms(model_sd)), self.network_.noise_)
-        self._growths = growths_of(y + residuals, y, model_sd, self.noise_, samples_of(x, y))
+        self._growths = growths_of(y + residuals, y, model_sd, self.noise_, samples_of(x))
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict the outputs, in y's shape and units.

@@ -98,7 +98,7 @@ class PolyMLP(TableRegressor):
         network = Network(self._count_features(x), self.hidden, self.n_outputs_, "relu")
         rng = self._generator()
         if validation is None:
-            held_out, kept = self._split(samples_of(x, y), rng)
+            held_out, kept = self._split(samples_of(x), rng)
             x_validation, y_validation = x[held_out], y[held_out]
             x, y = x[kept], y[kept]
         else:

@@ -17,7 +17,7 @@ from sklearn.utils.validation import (
 )
 
 from hybriduq.hybrid.outliers import gross_errors
-from hybriduq.hybrid.steady.replicates import counter_columns, sample_numbers
+from hybriduq.hybrid.steady.replicates import sample_numbers
 from hybriduq.hybrid.steady.suspects import suspect_values
 from hybriduq.tables import find_column, numeric_column
 from hybriduq.threads import single_threaded
@@ -201,12 +201,10 @@ class TableRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return values.reshape(wanted)
 
 
-def samples_of(X: Any, y: Any) -> np.ndarray:
+def samples_of(X: Any) -> np.ndarray:
     """Return the sample, from 0, that each row measures. Replicate rows have the same one."""
     x = check_array(_numbers(X), dtype=float)
-    y = check_array(_numbers(y), dtype=float, ensure_2d=False).reshape(len(x), -1)
-    x, y = Scaling.of(x)(x), Scaling.of(y)(y)
-    return sample_numbers(np.delete(x, counter_columns(x, y, LEAST_SAMPLES), axis=1), LEAST_SAMPLES)
+    return sample_numbers(Scaling.of(x)(x), LEAST_SAMPLES)
 
 
 def one_each(value: ArrayLike, count: int, name: str, what: str = "output") -> np.ndarray:

@@ -6,7 +6,7 @@ them, after training on the rest, seems far better than it will be on a new samp
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, stats
+from scipy import sparse
 from sklearn.neighbors import NearestNeighbors
 
 #: Near-replicates are at least this many times closer to each other than to the next row.
@@ -19,9 +19,6 @@ MOST_NEIGHBOURS = 100
 SIGNIFICANCE = 3
 #: With fewer rows for each sample, replicates are too rare to measure the noise.
 WELL_REPLICATED = 1.5
-#: Rows that differ in one input are replicates only if their outputs differ by less than this many
-#: SDs, and if an effect of that input as large as the one seen has at least this probability.
-LARGEST_SCATTER, LEAST_PROBABILITY = 0.3, 1e-3
 
 
 def sample_numbers(x: np.ndarray, least_samples: int) -> np.ndarray:
@@ -42,51 +39,6 @@ def sample_numbers(x: np.ndarray, least_samples: int) -> np.ndarray:
         sample_of_point = np.arange(len(points))
     samples, _ = pd.factorize(sample_of_point[point_of_row])
     return samples
-
-
-def counter_columns(x: np.ndarray, y: np.ndarray, least_samples: int) -> list[int]:
-    """Return the input that only tells replicates apart, such as an injection number, if any does.
-
-    Without it the rows coincide in groups, within which the outputs hardly differ. A factor of a
-    factorial design gives such groups too, but it has an effect on the outputs.
-
-    Parameters
-    ----------
-    x
-        Standardised inputs, ``(n, d)``.
-    y
-        Standardised outputs, ``(n, m)``.
-    least_samples
-        Rows are not merged into fewer samples than this.
-    """
-    # Equal rows have equal sums of their cells' hashes, so one subtraction leaves an input out.
-    odd_numbers = 2 * np.arange(x.shape[1], dtype=np.uint64) + 1
-    hashes = pd.util.hash_array(x.ravel()).reshape(x.shape) * odd_numbers
-    row_hashes = hashes.sum(axis=1)
-    n_points = len(np.unique(row_hashes))
-    for column in range(x.shape[1]):
-        samples, distinct = pd.factorize(row_hashes - hashes[:, column])
-        hides_replicates = least_samples <= len(distinct) <= n_points / WELL_REPLICATED
-        if hides_replicates and _has_no_effect(x, y, column, samples):
-            return [column]
-    return []
-
-
-def _has_no_effect(x: np.ndarray, y: np.ndarray, column: int, samples: np.ndarray) -> bool:
-    """Whether ``y`` scatters little within the samples, and does not follow that input."""
-    deviations = y - sample_means(y, samples)[samples]
-    squares = np.sum(deviations**2, axis=0)
-    freedom = len(y) - (samples.max() + 1)
-    if (squares > LARGEST_SCATTER**2 * freedom).any():
-        return False
-
-    # An F test of the input, and of its products with itself and with the others.
-    terms = x[:, [column]] * np.column_stack([np.ones(len(x)), x])
-    terms = (terms - sample_means(terms, samples)[samples])[:, : max(freedom // 2, 1)]
-    slopes, _, n_terms, _ = np.linalg.lstsq(terms, deviations)
-    explained = np.sum((terms @ slopes) ** 2, axis=0)
-    by_chance = stats.beta.isf(LEAST_PROBABILITY, n_terms / 2, (freedom - n_terms) / 2)
-    return bool((explained <= by_chance * squares).all())
 
 
 def sample_means(values: np.ndarray, samples: np.ndarray) -> np.ndarray:

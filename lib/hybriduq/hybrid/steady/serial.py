@@ -174,7 +174,7 @@ class SerialHybrid(TableRegressor):
 
     def _train(self, x: np.ndarray, y: np.ndarray, bounds: Bounds) -> None:
         # Replicate rows may share an error, which the network would take for signal.
-        samples = samples_of(x, y)
+        samples = samples_of(x)
         x_means, y_means = sample_means(x, samples), sample_means(y, samples)
         self._scaling = Scaling.of(x_means)
         y_unit = Scaling.of(y_means).unit

@@ -80,7 +80,7 @@ class SoftSensor(TableRegressor):
 
     def _fit_rows(self, x: np.ndarray, y: np.ndarray) -> None:
         self.region_ = Region.around(x)
-        samples = samples_of(x, y)
+        samples = samples_of(x)
         self._x_scaling, self._y_scaling = Scaling.of(sample_means(x, samples)), Scaling.of(y)
         x, y = self._x_scaling(x), self._y_scaling(y)
         zeros = self._y_scaling(np.zeros(self.n_outputs_))

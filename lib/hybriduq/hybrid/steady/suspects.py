@@ -2,12 +2,12 @@
 
 A flexible model bends to a wild value, and its residuals then hide it. So a Gaussian process
 predicts each value from the others, and the rule of `hybriduq.hybrid.outliers` judges those errors.
+A value that any other row bears out is kept: to drop a real regime is worse than to miss a slip.
 """
 
 from math import ceil
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from hybriduq.hybrid.outliers import SUSPICIOUS, gross_errors
 from hybriduq.hybrid.steady.gaussian_process import condition, most_probable_covariance
@@ -16,8 +16,8 @@ from hybriduq.hybrid.steady.gaussian_process import condition, most_probable_cov
 TUNING_ROWS, BLOCK_ROWS = 100, 300
 #: With fewer rows, a process cannot tell a wild value from a sharp bend.
 LEAST_ROWS = 12
-#: A value is real, as at a step, if a row among this nearest share comes halfway to it.
-NEIGHBOURHOOD = 0.25
+#: Two errors within this factor may have one cause. A placeholder such as 999 is usually farther.
+COMPARABLE = 30
 #: The most fits of the process, and its Matérn ν.
 MOST_ROUNDS, SMOOTHNESS = 4, 2.5
 
@@ -30,29 +30,31 @@ def suspect_values(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     is_suspect = np.zeros(len(y), bool)
     if len(rows) < LEAST_ROWS or np.ptp(y) == 0:
         return is_suspect
+    x, y = x[rows], y[rows]
 
     # The wildest values can hide others, which show once the process is fitted without them.
     stands_out = np.zeros(len(rows), bool)
     for _ in range(MOST_ROUNDS):
-        predicted, sd, lengths = _predict_from_others(x[rows], y[rows], ~stands_out)
-        further = gross_errors(y[rows], predicted, sd, gap=SUSPICIOUS) & ~stands_out
-        if not further.any():
+        predicted, sd = _predict_from_others(x, y, ~stands_out)
+        is_odd = gross_errors(y, predicted, sd, gap=SUSPICIOUS)
+        if stands_out[is_odd].all():
             break
-        stands_out |= further
+        stands_out |= is_odd
 
-    others = rows[~stands_out]
-    for i in np.flatnonzero(stands_out & gross_errors(y[rows], predicted, sd)):
-        row = rows[i]
-        distances = cdist(x[[row]] / lengths, x[others] / lengths)[0]
-        nearby = y[others[np.argsort(distances)[: ceil(NEIGHBOURHOOD * len(others))]]]
-        is_suspect[row] = np.abs(nearby - y[row]).min() > abs(predicted[i] - y[row]) / 2
+    errors = y - predicted
+    for i in np.flatnonzero(stands_out & gross_errors(y, predicted, sd)):
+        comes_halfway = ~stands_out & ((y - predicted[i]) / errors[i] > 1 / 2)
+        ratios = errors / errors[i]
+        errs_alike = is_odd & (ratios > 1 / COMPARABLE) & (ratios < COMPARABLE)
+        differs = y != y[i]  # a number that merely repeats is a placeholder
+        is_suspect[rows[i]] = not (comes_halfway | (errs_alike & differs)).any()
     return is_suspect[first[copy_of]]
 
 
 def _predict_from_others(
     x: np.ndarray, y: np.ndarray, is_used: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Predict each value from the other used ones. Return that, its SD, and the length scales.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Predict each value from the other used ones. Return that and its SD.
 
     The process sees asinh(y / typical), which for large values is a logarithm. So a wild value
     hides no other, and the largest value of an exponential law is no surprise.
@@ -71,4 +73,4 @@ def _predict_from_others(
     mean[unused], variance[unused] = process.predict(x[unused]), process.variance(x[unused])
 
     mean = centre + spread * mean
-    return typical * np.sinh(mean), np.cosh(mean) * np.sqrt(variance), covariance.lengths
+    return typical * np.sinh(mean), np.cosh(mean) * np.sqrt(variance)

@@ -22,15 +22,17 @@ MOST_ROWS = 300
 LEAST_CORRELATION, SIGNIFICANCE = 0.3, 3
 #: Fewer rows than this give stretches that are too short to judge by.
 LEAST_ROWS = 25
+#: A swept input starts again in at most this share of the rows. Shorter sweeps hardly correlate.
+RESTARTS = 0.15
 
 
 def autocorrelation(values: np.ndarray) -> float:
     """Return the correlation of neighbouring rows of ``values (n, d)``, or 0 if it is slight.
 
-    It is the mean over the columns. One that only rises or only falls is left out, since the table
-    may have been sorted by it.
+    It is the mean over the columns. One that nearly always moves the same way is left out: the
+    table was sorted by it, or the experimenter swept it, as the pressure along each isotherm.
     """
-    values = values[:, ~is_sorted(values)]
+    values = values[:, ~is_sorted(values, exceptions=RESTARTS)]
     if len(values) < LEAST_ROWS or not values.size:
         return 0.0
     deviations = stats.zscore(values)
@@ -39,10 +41,10 @@ def autocorrelation(values: np.ndarray) -> float:
     return correlation if correlation > least else 0.0
 
 
-def is_sorted(values: np.ndarray) -> np.ndarray:
-    """Whether each column never falls or never rises."""
+def is_sorted(values: np.ndarray, exceptions: float = 0.0) -> np.ndarray:
+    """Whether each column never falls or never rises, but for this share of its steps."""
     steps = np.diff(values, axis=0)
-    return np.logical_or((steps >= 0).all(axis=0), (steps <= 0).all(axis=0))
+    return np.minimum(np.mean(steps < 0, axis=0), np.mean(steps > 0, axis=0)) <= exceptions
 
 
 @dataclass(frozen=True)
