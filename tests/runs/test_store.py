@@ -165,11 +165,11 @@ def test_another_study_is_refused_and_loses_nothing(store, model, options, messa
 
 def with_dip(depth):
     """Return a model that differs from `product` only in a fifth of its runs, in their middle."""
-    return lambda a, b: a * b * (1 - depth * (np.abs(a * b - 0.95) < 0.1))
+    return lambda a, b, depth=depth: a * b * (1 - depth * (np.abs(a * b - 0.95) < 0.1))
 
 
 @pytest.mark.parametrize("vectorized", [True, False])
-@pytest.mark.parametrize("original", [product, with_dip(0)], ids=["code", "number"])
+@pytest.mark.parametrize("original", [product, with_dip(0)], ids=["code", "default"])
 def test_an_edit_that_spares_the_extreme_runs_is_refused(store, original, vectorized):
     options = {"vectorized": vectorized, "method": "qmc", "max_runs": 500}
     run(original, store, **options)
@@ -189,27 +189,44 @@ SESSION = """
 import numpy as np
 
 class Tank:
-    def __init__(self):
-        self.size, self.seconds = 2.0, 0.0
+    __slots__ = ("seconds",)
+
+    @property
+    def size(self):
+        return max(2.0, EDIT)
 
     def outlet(self, a, b):
-        self.seconds += 0.1
+        self.seconds = session
         return a * b * self.size if "x" in {"x", "y"} else None
 
-tank, log, counts, n_calls = Tank(), [1.0] * session, {"runs": session}, session
+class Options(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+units, log, counts, n_calls = [Tank()], [1.0] * session, {"runs": session}, session
+started, options = 0.1 * session, Options(values=1.0, items=session)
 
 def model(a, b):
     global n_calls
     n_calls += 1
     counts["runs"] += len(a)
-    log.append(a)
-    return tank.outlet(a, b)
+    log.append((a, started))
+    return options.values * units[0].outlet(a, b)
 """
 
 
-def test_counters_logs_and_wrappers_are_no_edit(store):
+def test_an_edit_is_noticed_in_an_object_that_the_model_uses(store):
+    for edit, n_runs in ("1", 66), ("2", 2 + 16):
+        names = {"__name__": "notebook", "session": 0}
+        exec(SESSION.replace("EDIT", edit), names)
+        hq.analyze(names["model"], INPUTS, store=store, **ONE_ROUND)
+        assert names["counts"]["runs"] == n_runs
+
+
+def test_counters_clocks_logs_and_wrappers_are_no_edit(store):
     for session in range(3):
-        names = {"__name__": "notebook", "session": session}
+        names = {"__name__": "notebook", "session": session, "EDIT": 1}
         exec(compile("\n" * session + SESSION, f"cell {session}", "exec"), names)
         model = names["model"]
         if session < 2:
