@@ -84,19 +84,34 @@ def test_states_that_no_input_moves_are_not_taken_for_mixed_runs(model):
     np.testing.assert_allclose(result["T"].mean, 1 / (1 + TABLE["t"]), rtol=1e-5)
 
 
-def test_a_state_that_no_input_moves_is_constant_inside_a_function_too(tmp_path):
-    def series(t, y, p):
-        return {"A": -y["A"], "B": y["A"] - p["k"] * y["B"]}
+def series(t, y, p):
+    return {"A": -y["A"], "B": y["A"] - p["k"] * y["B"]}
 
+
+def test_what_a_function_computes_beside_a_response_is_not_taken_for_its_error():
+    response = hq.HybridODE(series, {"A": 1, "B": 0}, {"k": 2.0}).response([3.0])
+
+    def reactor(k, gauge):
+        outlet = response(k=k)["B"][:, 0]
+        return np.column_stack([101_325 + gauge, outlet, 1e-3 * outlet, 1 - 1e-5 * outlet])
+
+    inputs = {"k": stats.uniform(2, 6), "gauge": stats.norm(0, 0.2)}
+    result = hq.analyze(reactor, inputs, unseen=1)
+    k = inputs["k"].ppf((np.arange(1000) + 0.5) / 1000)
+    sd = np.std((np.exp(-3) - np.exp(-3 * k)) / (k - 1))
+    np.testing.assert_allclose(result.sd, [0.2, sd, 1e-3 * sd, 1e-5 * sd], rtol=0.02)
+
+
+def test_a_state_that_no_input_moves_is_constant_inside_a_function_too(tmp_path):
     response = hq.HybridODE(series, {"A": 1, "B": 0}, {"k": 2.0}).response([1.0, 3.0])
 
     def reactor(k):
         y = response(k=k)
-        return {"conversion": 1 - y["A"], "B": y["B"]}
+        return {"left": y["A"][:, -1], "B": y["B"]}
 
     for _ in ("made", "stored"):
         result = hq.analyze(reactor, {"k": stats.uniform(2, 6)}, store=tmp_path / "runs")
-        np.testing.assert_array_equal(result["conversion"].variance, 0)
+        np.testing.assert_array_equal(result["left"].variance, 0)
         assert (result["B"].variance > 0).all() and result.n_runs < 4_000
 
 

@@ -16,15 +16,21 @@ Outputs = dict[Any, np.ndarray]
 
 SCALAR_REMEDY = "If the model is written for one run at a time, pass vectorized=False."
 
-_solver_tolerances: ContextVar[list[float]] = ContextVar("the solvers' in the current call")
+#: Below this share of an output's largest value, a solver's error is absolute and not relative.
+ABSOLUTE_BELOW = 0.01
+
+_solver_errors: ContextVar[dict[float, float]] = ContextVar("those of the current call")
 
 
-def note_solver_tolerance(tolerance: float) -> None:
-    """Tell the analysis that is calling a model, if any, that its outputs come from a solver.
+def note_solution(values: np.ndarray, tolerance: float) -> None:
+    """Tell the analysis that is calling a model, if any, that a solver gave these values.
 
-    It then does not take that solver's relative error for the effect of an input.
+    Where the model returns one of them as it is, the solver's error is not taken for the effect
+    of an input. What the model computes from them has an error that nobody here can know.
     """
-    _solver_tolerances.get([]).append(tolerance)
+    if (errors := _solver_errors.get(None)) is not None:
+        sizes = np.maximum(np.abs(values), ABSOLUTE_BELOW * np.abs(values).max(initial=0))
+        errors.update(zip(values.flat, tolerance * sizes.ravel(), strict=True))
 
 
 def check_signature(model: Callable[..., Any], names: Sequence[str]) -> None:
@@ -66,7 +72,7 @@ class CallOutcome:
     outputs: Outputs = field(default_factory=dict)
     reason: str = ""  #: why there are no outputs, such as "returned None"
     error: Exception | None = None  #: what the model raised
-    solver_tolerance: float = 0.0  #: the loosest of the solvers that the model used
+    solver_errors: dict[float, float] = field(default_factory=dict)  #: see `note_solution`
 
 
 @dataclass(frozen=True)
@@ -78,8 +84,8 @@ class Call:
     rows: np.ndarray
 
     def __call__(self) -> CallOutcome:
-        tolerances = [getattr(self.model, "solver_tolerance", 0.0)]
-        outer_call = _solver_tolerances.set(tolerances)
+        solver_errors: dict[float, float] = {}
+        outer_call = _solver_errors.set(solver_errors)
         try:
             returned = self.model(**self.arguments)
         except Exception as error:
@@ -87,11 +93,11 @@ class Call:
                 self.rows, reason=f"raised {type(error).__name__}: {error}", error=error
             )
         finally:
-            _solver_tolerances.reset(outer_call)
+            _solver_errors.reset(outer_call)
         if returned is None:
             return CallOutcome(self.rows, reason="returned None")
         outputs = {name: _as_array(name, value) for name, value in _by_name(returned).items()}
-        return CallOutcome(self.rows, outputs, solver_tolerance=max(tolerances))
+        return CallOutcome(self.rows, outputs, solver_errors=solver_errors)
 
 
 def _by_name(returned: Any) -> dict[Any, Any]:

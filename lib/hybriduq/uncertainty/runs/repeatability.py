@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybriduq.uncertainty.runs.batches import PILOT, Batches
-from hybriduq.uncertainty.runs.calls import label
+from hybriduq.uncertainty.runs.calls import ABSOLUTE_BELOW, label
 
 #: A difference matters above this share of the output's standard deviation over the runs.
 SPREAD_SHARE = 0.01
@@ -24,8 +24,6 @@ SOLVER_SHARE = 1e-3
 #: The error that a few runs show, or that a solver states, may be this many times greater over a
 #: round of runs, and as many times again far out in the tails.
 ERROR_GROWTH = 10
-#: Below this share of an output's largest value, a solver's error is absolute and not relative.
-ABSOLUTE_BELOW = 0.01
 #: Round-off, in units of the outputs' resolution.
 ROUND_OFF = 64
 #: Noise explains a difference of up to this many standard deviations of the repeats. With the most
@@ -86,6 +84,7 @@ class Repeats:
         largest = np.concatenate([np.full(sizes.size, sizes.max()) for sizes in by_output])
         self._largest, self._solver_error = largest, SOLVER_SHARE * largest
         self._largest_gap = np.zeros_like(size)
+        self._noted_errors: list[list[float]] = []  # of each repeat's columns, by their solver
 
         # The rows from the lowest outputs to the highest, with each column in units of its range.
         level = (y - y.mean(axis=0)) / np.maximum(np.ptp(y, axis=0), _TINY)
@@ -126,10 +125,13 @@ class Repeats:
     def unmoved(self, solver_tolerance: float) -> Unmoved:
         """Return the columns that the inputs change by hardly more than the solver's error.
 
-        That is what the repeats so far have shown, or the relative tolerance that the model states.
+        That is what the repeats so far have shown, or the relative tolerance that the model states,
+        or the error of a solver inside the model whose very values a column held in each repeat.
         """
         size = np.maximum(np.abs(self.y).max(axis=0), ABSOLUTE_BELOW * self._largest)
         error = np.maximum(self._largest_gap, solver_tolerance * size)
+        if self._noted_errors:
+            error = np.maximum(error, np.min(self._noted_errors, axis=0))
         margins = np.minimum(ERROR_GROWTH**2 * error, self._solver_error)
         is_explained = np.ptp(self.y, axis=0) <= margins / ERROR_GROWTH
         columns = np.flatnonzero(is_explained & (error > self._round_off))
@@ -182,7 +184,10 @@ class Repeats:
             return self._run(x[[0, 0]])  # some models cannot take a batch of one
         y = self.batches.flatten(outcome, x)
         self._failure = outcome.reason or "returned NaN or infinity"
-        return y if y is not None and np.isfinite(y).all() else None
+        if y is None or not np.isfinite(y).all():
+            return None
+        self._noted_errors.append([outcome.solver_errors.get(value, 0.0) for value in y[0]])
+        return y
 
     def _rare_noise(self) -> np.ndarray | float:
         """Return the largest change when one batch is run twice.

@@ -92,7 +92,7 @@ class Runner:
         self.failures: list[str] = []
         self._n_answered = self._n_rounds = 0
         self._ledgers: list[Ledger] = []
-        self._solver_tolerance = 0.0
+        self._solver_tolerance = getattr(model, "solver_tolerance", 0.0)
         self._unmoved, self._level_unmoved = Unmoved([], [], []), level_unmoved
         self._checked, self._max_runs, self._n_charged = False, max_runs or np.inf, 0
 
@@ -116,9 +116,7 @@ class Runner:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         with self._resources:
             if self.store and error is None:
-                # What has changed during the runs is a counter or a log, and no part of the model.
-                lasting = self._fingerprint & fingerprint(self._batches.model)
-                self.store.note(fingerprint=sorted(lasting))
+                self.store.note(fingerprint=sorted(self._fingerprint))
         if isinstance(error, KeyboardInterrupt) and self._ledgers:
             n_good = attach_good_runs(error, self._ledgers, self.space, self._batches.layout)
             resume = "The same call resumes" if self.store else "With store=, a call would resume"
@@ -208,7 +206,6 @@ class Runner:
 
     def _enter(self, ledger: Ledger, outcome: CallOutcome) -> None:
         """Enter an outcome in the ledger and the store."""
-        self._solver_tolerance = max(self._solver_tolerance, outcome.solver_tolerance)
         rows, y = outcome.rows, self._batches.flatten(outcome, ledger.x)
         good = np.zeros(len(rows), dtype=bool) if y is None else np.isfinite(y).all(axis=1)
         if y is not None and good.any():

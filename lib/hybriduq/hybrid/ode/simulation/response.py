@@ -13,7 +13,7 @@ from hybriduq.hybrid.ode.definition.user_functions import Values, select_points
 from hybriduq.hybrid.ode.simulation.draws import DrawnRuns
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
 from hybriduq.threads import single_threaded_torch
-from hybriduq.uncertainty.runs.calls import note_solver_tolerance
+from hybriduq.uncertainty.runs.calls import note_solution
 
 BATCH = 8192  # runs that are solved together; larger batches leave the processor's cache
 BATCH_ENTRIES = 10_000_000  # in their matrices of n × n states, which limits the memory
@@ -27,6 +27,9 @@ class Response:
     An input may also be an array (n, steps): for each run, a profile of equal steps.
     ``A_start_error`` moves A's start by that many SDs, if it is a sample or that of a new run.
     """
+
+    #: So that `analyze` does not take the solver's error for the effect of an input.
+    solver_tolerance = _solve.TOLERANCE
 
     def __init__(self, fitted: FittedModel, experiment: Experiment, index: int | None) -> None:
         spec = fitted.unknowns.spec
@@ -58,7 +61,6 @@ class Response:
 
     @single_threaded_torch()
     def __call__(self, /, **given: Any) -> dict[str, np.ndarray]:
-        note_solver_tolerance(_solve.TOLERANCE)
         given, n_runs = self._checked(given)
         given = self._with_starts_moved(given)
         n_states = len(self.fitted.unknowns.spec.states)
@@ -66,7 +68,11 @@ class Response:
         parts = []
         for runs in np.array_split(np.arange(n_runs), np.ceil(n_runs / batch)):
             parts.append(self._run_batch(select_points(given, runs), len(runs)))
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        outputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        if n_runs == 1:  # as when `analyze` checks a function that calls this response
+            for values in outputs.values():
+                note_solution(values, self.solver_tolerance)
+        return outputs
 
     def _checked(self, given: Values) -> tuple[Values, int]:
         """Return the inputs with one value for each run, and the number of runs."""
