@@ -304,7 +304,7 @@ def headroom(size, draw):
 def test_a_few_draws_of_a_posterior_are_not_taken_for_all_of_it(probability):
     best = hq.robust_optimum(
         headroom,
-        {"draw": hq.Ensemble(20, is_sample=True)},
+        {"draw": hq.Ensemble(20, is_endless=True)},
         {"size": (0, 5)},
         specification={"spare": (0, None)},
         minimize="size",
@@ -313,9 +313,23 @@ def test_a_few_draws_of_a_posterior_are_not_taken_for_all_of_it(probability):
     assert 0.6 < stats.norm.sf(best.point["size"]) / (1 - probability) < 1
 
 
+def test_a_fixed_sample_is_run_at_its_own_members_only():
+    fits = DRAWS[:1_000]
+    best = hq.robust_optimum(
+        lambda size, draw: {"spare": size - fits[draw.astype(int)]},
+        {"draw": hq.Ensemble(len(fits), is_sample=True)},
+        {"size": (0, 5)},
+        specification={"spare": (0, None)},
+        minimize="size",
+        probability=0.9,
+    )
+    three_errors = 3 * np.sqrt(0.1 / len(fits))
+    assert np.mean(fits > best.point["size"]) == pytest.approx(0.1 - three_errors, abs=0.002)
+
+
 @pytest.mark.parametrize("load", [0.0, stats.norm(0, 1e-3)])
 def test_a_probability_beyond_all_draws_is_refused(load):
-    inputs, limit = {"draw": hq.Ensemble(20, is_sample=True), "load": load}, {"spare": (0, None)}
+    inputs, limit = {"draw": hq.Ensemble(20, is_endless=True), "load": load}, {"spare": (0, None)}
     with pytest.raises(ValueError, match=r"20,000 draws cannot confirm.*less than 0\.99955"):
         hq.robust_optimum(
             lambda size, draw, load: headroom(size - load, draw),
@@ -330,7 +344,7 @@ def test_a_probability_beyond_all_draws_is_refused(load):
 def test_draws_beside_a_random_input_keep_the_probability():
     best = hq.robust_optimum(
         lambda size, draw, load: headroom(size - load, draw),
-        {"draw": hq.Ensemble(20, is_sample=True), "load": stats.norm(0, 0.3)},
+        {"draw": hq.Ensemble(20, is_endless=True), "load": stats.norm(0, 0.3)},
         {"size": (0, 5)},
         specification={"spare": (0, None)},
         minimize="size",

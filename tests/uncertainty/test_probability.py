@@ -232,6 +232,24 @@ def test_a_run_without_a_result_raises_or_counts_as_a_failure():
     assert found.n_skipped > 0
 
 
+def test_scattered_crashes_are_counted_plainly_once_learning_stalls(monkeypatch):
+    def margin(a, b):
+        return np.where(1e6 * a % 1 < 0.1, np.nan, 6 - a - b)
+
+    # A small surrogate stalls sooner, which keeps this test quick.
+    monkeypatch.setattr("hybriduq.uncertainty._rare.training_set.CAPACITIES", (60, 60))
+    found = estimate(margin, PAIR, failed="skip", max_runs=2_000)
+    assert found.probability == pytest.approx(0.1, rel=2 * found.error)
+    assert found.error < 0.27  # as from 650 plain runs
+
+
+def test_a_default_limit_that_is_too_low_for_unseen_warns(monkeypatch):
+    monkeypatch.setattr("hybriduq.uncertainty.probability.SLOW_MODEL_RUNS", 600)
+    with pytest.warns(RuntimeWarning, match="unseen=0.01 needs max_runs=1197"):
+        found = estimate(lambda a: 3 - a, {"a": NORMAL}, unseen=0.01, vectorized=False)
+    assert found.unseen > 0.01
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

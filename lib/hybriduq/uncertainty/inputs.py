@@ -94,10 +94,10 @@ class Ensemble:
         The number of members. The model receives the member's index, 0 to ``size - 1``, as floats.
     is_sample
         Whether the members are independent draws from a distribution. `analyze` then states their
-        sampling error, as ``draws_error``. `robust_optimum` asks the model for further members.
+        sampling error, as ``draws_error``, and `robust_optimum` keeps a margin for it.
     is_endless
-        Whether the model makes a new draw for any higher index. `analyze` and `failure_probability`
-        then take as many as they need too. It implies ``is_sample``.
+        Whether the model makes a new draw for any higher index. `analyze`, `failure_probability`
+        and `robust_optimum` then take as many as they need. It implies ``is_sample``.
     """
 
     size: int

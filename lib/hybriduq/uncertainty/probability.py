@@ -6,6 +6,7 @@ place is. A few hundred runs are then enough, even at P = 1e-8. `_rare.plan` has
 `_rare.rounds` the steps that lead to it.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,12 +18,13 @@ import numpy as np
 from hybriduq.checks import check_max_runs, check_unseen
 from hybriduq.threads import single_threaded
 from hybriduq.uncertainty._rare.counting import count_combinations, count_draws
-from hybriduq.uncertainty._rare.finding import Finding
-from hybriduq.uncertainty._rare.rounds import FailureSearch
+from hybriduq.uncertainty._rare.estimate import FailureEstimate
+from hybriduq.uncertainty._rare.rounds import BLIND_BUDGET, FailureSearch
 from hybriduq.uncertainty.analysis import seed_of
 from hybriduq.uncertainty.census import combinations
 from hybriduq.uncertainty.method import Proposal, Proposing, Runs, answered
 from hybriduq.uncertainty.runs.runner import Runner, usual_check_runs
+from hybriduq.uncertainty.screening import blind_runs
 from hybriduq.uncertainty.space import MAX_MEMBERS, Array, Space
 from hybriduq.uncertainty.specification import Limit, Limits, read_specification
 
@@ -185,18 +187,18 @@ def failure_probability(
             return runner.answer(proposal)
 
         with single_threaded():
-            finding = answered(_method(space, margins_of, rtol, unseen, budget, generator), answer)
+            estimate = answered(_method(space, margins_of, rtol, unseen, budget, generator), answer)
 
-    likeliest = finding.likeliest
+    likeliest = estimate.likeliest
     result = FailureProbability(
-        bounds=(float(finding.lower), float(finding.upper)),
-        error=float(finding.error),
-        converged=bool(finding.error <= rtol),
-        unseen=float(finding.unseen),
+        bounds=(float(estimate.lower), float(estimate.upper)),
+        error=float(estimate.error),
+        converged=bool(estimate.error <= rtol),
+        unseen=float(estimate.unseen),
         n_runs=runner.n_runs,
         n_skipped=len(runner.failures),
         likeliest_failure=(None if likeliest is None else space.one_run(likeliest)),
-        worst_case=space.case(finding.theta),
+        worst_case=space.case(estimate.theta),
     )
     if max_runs is None and rtol < result.error < np.inf:
         remedy = f"Raise max_runs to reach rtol={rtol:g}."
@@ -205,6 +207,14 @@ def failure_probability(
         warnings.warn(
             f"The default limit ended the work after {result.n_runs:,} runs, at an error of "
             f"{result.error:.2g}. {remedy}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    needed = math.ceil(blind_runs(unseen) / BLIND_BUDGET) + usual_check_runs(vectorized)
+    if max_runs is None and needed > default_runs and result.unseen > unseen:
+        warnings.warn(
+            f"unseen={unseen:g} needs max_runs={needed}. Within the default limit of "
+            f"{default_runs:,} runs, it is {result.unseen:.2g}.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -229,7 +239,7 @@ def _method(
     unseen: float,
     budget: int,
     rng: np.random.Generator,
-) -> Proposing[Finding]:
+) -> Proposing[FailureEstimate]:
     """Count the failures if the inputs are discrete and few, or else search for them."""
     if space.can_draw_more:
         if combinations(space) <= MOST_PER_DRAW * space.members:

@@ -167,11 +167,11 @@ def robust_optimum(
 
 
 def _with_enough_draws(inputs: Mapping[str, Any], probability: float) -> Mapping[str, Any]:
-    """Enlarge an ensemble that is only a sample. A point would otherwise suit its few members."""
+    """Enlarge an endless ensemble. A point would otherwise suit its few members."""
     needed = min(round(FAILING_DRAWS / (1 - probability)), MOST_DRAWS)
     for name, given in inputs.items():
-        if isinstance(given, Ensemble) and given.is_sample and given.size < needed:
-            inputs = inputs | {name: Ensemble(needed, is_sample=True)}  # type: ignore[operator]
+        if isinstance(given, Ensemble) and given.is_endless and given.size < needed:
+            inputs = inputs | {name: Ensemble(needed, is_endless=True)}  # type: ignore[operator]
     return inputs
 
 

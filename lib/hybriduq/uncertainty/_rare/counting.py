@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hybriduq.uncertainty._rare.finding import FEWEST_DRAWS, DrawSample, Finding
+from hybriduq.uncertainty._rare.estimate import FEWEST_DRAWS, FailureEstimate, FailuresByDraw
 from hybriduq.uncertainty.census import scores_and_probabilities
 from hybriduq.uncertainty.method import Proposal, Proposing
 from hybriduq.uncertainty.space import Array, Space
@@ -16,19 +16,19 @@ MOST_AT_ONCE = 16_384
 
 def count_combinations(
     space: Space, margins_of: Callable[[Array], Array]
-) -> Proposing[tuple[Finding | None, int]]:
+) -> Proposing[tuple[FailureEstimate | None, int]]:
     """Return the exact probability, or None for a noisy model, and the runs that it took."""
     z, probabilities = scores_and_probabilities(space)
     runs = yield Proposal(space.physical(z, NO_THETA))
     failing = probabilities * _has_failed(margins_of(runs.y))
     likeliest = runs.x[failing.argmax()] if failing.any() else None
-    exact = Finding(failing.sum(), failing.sum(), 0.0, NO_THETA, likeliest, unseen=0.0)
+    exact = FailureEstimate(failing.sum(), failing.sum(), 0.0, NO_THETA, likeliest, unseen=0.0)
     return None if runs.noisy else exact, runs.cost
 
 
 def count_draws(
     space: Space, margins_of: Callable[[Array], Array], rtol: float, budget: int
-) -> Proposing[Finding]:
+) -> Proposing[FailureEstimate]:
     """Run the other inputs' combinations for more and more draws, until the error is in rtol."""
     assert space.ensemble is not None
     column = space.positions[space.ensemble]
@@ -38,7 +38,7 @@ def count_draws(
     x, probabilities = x[is_first], probabilities[is_first] * space.members
 
     failing = np.zeros((0, len(x)))  # (draws, combinations): its probability if it failed, else 0
-    sample, wanted = DrawSample(1, 1.0), max(space.members, FEWEST_DRAWS)
+    sample, wanted = FailuresByDraw(1, 1.0), max(space.members, FEWEST_DRAWS)
     while (n_new := min(wanted - len(failing), min(budget, MOST_AT_ONCE) // len(x))) > 0:
         batch = np.tile(x, (n_new, 1))
         batch[:, column] = len(failing) + np.arange(n_new).repeat(len(x))
@@ -49,7 +49,7 @@ def count_draws(
 
         by_draw = failing.sum(axis=1)
         shares = by_draw / by_draw.sum() if by_draw.any() else np.ones(1)
-        sample = DrawSample(len(by_draw), float(shares @ shares))
+        sample = FailuresByDraw(len(by_draw), float(shares @ shares))
         if sample.error <= rtol:
             break
         wanted = sample.size_for(rtol)
@@ -58,7 +58,9 @@ def count_draws(
     x[combination, column] = draw
     likeliest = x[combination] if failing.any() else None
     probability = failing.sum() / len(failing)
-    return sample.generalised(Finding(probability, probability, 0.0, NO_THETA, likeliest, 0.0))
+    return sample.generalised(
+        FailureEstimate(probability, probability, 0.0, NO_THETA, likeliest, 0.0)
+    )
 
 
 def _has_failed(margins: Array) -> Array:

@@ -6,7 +6,7 @@ A plain run is drawn from the inputs' own distributions, and a wide one with a g
 import numpy as np
 from scipy import stats
 
-from hybriduq.uncertainty._rare.finding import Finding
+from hybriduq.uncertainty._rare.estimate import FailureEstimate
 from hybriduq.uncertainty._rare.training_set import TrainingSet
 from hybriduq.uncertainty.method import Proposing
 from hybriduq.uncertainty.screening import unseen_after
@@ -47,11 +47,11 @@ def search_blindly(training: TrainingSet, theta: Array) -> Proposing[None]:
                 yield from training.run_wide(n, spread, REACH_PER_SPREAD * spread)
 
 
-def confidence_limit(training: TrainingSet, theta: Array) -> Finding:
+def confidence_limit(training: TrainingSet, theta: Array) -> FailureEstimate:
     """Return Clopper and Pearson's upper limit from the plain runs: 3 / n if none failed."""
     plain = stats.binomtest(training.n_plain_failures, training.n_plain, alternative="less")
     limit = plain.proportion_ci(CONFIDENCE).high
-    return Finding(0.0, limit, np.inf, theta, None, unseen_after(training.n_plain))
+    return FailureEstimate(0.0, limit, np.inf, theta, None, unseen_after(training.n_plain))
 
 
 def plain_runs_refute(training: TrainingSet, probability: float) -> bool:

@@ -36,7 +36,7 @@ DOUBTFUL_SHARE, FAILING_SHARE, BLIND_SHARE = 0.5, 0.25, 0.25
 LIMIT_SDS = np.geomspace(0.01, 1.5, 50)
 #: It takes the largest whose log-likelihood is within this of the best, to err on the safe side.
 LIKELIHOOD_SLACK = 1.0
-#: The least and the greatest distance β of the limit that bounds limit_sd.
+#: The least and the greatest distance β of the limit, for the cap of 1/β on its error.
 DISTANCES = (2, 6)
 #: Stands for a probability of zero, so that its logarithm and its score are finite.
 TINY = 1e-100
@@ -163,7 +163,7 @@ class RunPlan:
         below = np.cumsum(weights[order]) / weights.sum()
         self.predicted = float(weights[margins < 0].sum() / weights.sum())
         # Beyond a limit at the distance β, the density falls by a factor e within 1/β. With a
-        # greater limit_sd than that, most runs would go to the safe centre, which teaches nothing.
+        # wider band of doubt, most runs would go to the safe centre, which teaches nothing.
         distance = np.clip(-_score(self.predicted), *DISTANCES)
         self.limit_sd = min(self._measured_limit_sd, 1 / distance)
         self._margins = margins[order]
@@ -220,7 +220,7 @@ class Tally:
         return float(np.sqrt(of_runs + of_pools) / self.probability)
 
     def fitted_limit_sd(self) -> float:
-        """Return the limit_sd that explains the surrogate's mistakes, by a probit regression."""
+        """Return the error in the limit's place that explains the runs, by a probit regression."""
         agreement = np.where(self.failed, 1, -1) * np.array(self.depths)
         log_likelihood = special.log_ndtr(agreement / LIMIT_SDS[:, None]).sum(axis=1)
         return float(LIMIT_SDS[log_likelihood >= log_likelihood.max() - LIKELIHOOD_SLACK].max())

@@ -4,7 +4,7 @@
 2. Fit the surrogate, and make a `RunPlan` from it at the θ of each bound.
 3. If the plans would need many runs, improve the surrogate with a few and return to step 2.
 4. Make the plans' runs. These alone give the estimate, so the learning cannot bias it.
-5. If those runs show that the surrogate cannot follow the failures, count them by plain sampling.
+5. If the runs show that the surrogate cannot follow the failures, count them by plain sampling.
 """
 
 from collections.abc import Callable
@@ -13,11 +13,11 @@ import numpy as np
 from scipy import special
 
 from hybriduq.uncertainty._rare import exploration
-from hybriduq.uncertainty._rare.finding import (
+from hybriduq.uncertainty._rare.estimate import (
     COVERAGE_FACTOR,
     NEGLIGIBLE,
-    DrawSample,
-    Finding,
+    FailureEstimate,
+    FailuresByDraw,
 )
 from hybriduq.uncertainty._rare.plan import POOL, Pool, RunPlan, Tally
 from hybriduq.uncertainty._rare.searches import design_point, extreme_thetas
@@ -72,7 +72,7 @@ RETRY_GROWTH = 1.5
 #: The multiples of the surrogate's design point at which the model is run, to find a real failure.
 DESIGN_STRETCHES = np.array([1.001, 1.01, 1.03, 1.1])
 
-#: Step 5 may follow once learning has cost this share of what plain sampling would.
+#: Step 5 may follow once learning has stalled, or cost this share of what plain sampling would.
 PATIENCE = 0.1
 
 
@@ -107,7 +107,8 @@ class FailureSearch:
         self.space, self.rng = space, rng
         # The runs share the allowed variance equally with a sample of draws.
         self.rtol = rtol / np.sqrt(2) if space.can_draw_more else rtol
-        self.n_blind = min(blind_runs(unseen), int(BLIND_BUDGET * budget))
+        self.n_blind_wanted = min(blind_runs(unseen), int(BLIND_BUDGET * budget))
+        self.n_blind = 0  # the runs that could have met any isolated failure region
         self.training = TrainingSet(space, margins_of, budget - len(DESIGN_STRETCHES), rng)
         self.learning_budget = int(LEARNING_BUDGET * budget)
         self.fewest_runs = int(np.ceil(CHECKS / self.rtol))
@@ -115,14 +116,17 @@ class FailureSearch:
         self.thetas = [np.full(space.k, 0.5)] * (2 if space.k else 1)
         self.limit_sds = [np.inf] * len(self.thetas)  # see `RunPlan`
         self.plans: list[RunPlan] = []
+        self.learning_tallies: list[Tally] = []  # of the last round
         self.rivals = np.zeros((0, space.k))
 
-    def propose(self) -> Proposing[Finding]:
+    def propose(self) -> Proposing[FailureEstimate]:
         """Propose runs until the error is within rtol, or the budget is spent."""
-        finding = yield from self._search()
-        return self._draw_sample().generalised(finding) if self.space.can_draw_more else finding
+        estimate = yield from self._search()
+        if self.space.can_draw_more:
+            return self._failures_by_draw().generalised(estimate)
+        return estimate
 
-    def _search(self) -> Proposing[Finding]:
+    def _search(self) -> Proposing[FailureEstimate]:
         training = self.training
         yield from exploration.find_failures(training, self.learning_budget)
         yield from self._look_for_islands()
@@ -142,15 +146,19 @@ class FailureSearch:
                     return exploration.confidence_limit(self.training, self.thetas[0])
                 continue
 
+            if self._is_stalled and self._is_counting_cheaper(self.learning_tallies[0]):
+                is_plain = [self._is_counting_cheaper(tally) for tally in self.learning_tallies]
+                return (yield from self._count(is_plain))
+
             needed = max(self._runs_needed(plan) for plan in self._estimated_plans())
             affordable = max(self.fewest_runs, READY_SHARE * self._n_guided)
             if can_learn and (is_early or needed > affordable):
                 was_surprised = yield from self._learn()
                 rounds += 1
-            elif finding := (yield from self._try_to_finish(can_learn)):
-                return finding
+            elif estimate := (yield from self._try_to_finish(can_learn)):
+                return estimate
 
-    def _try_to_finish(self, can_learn: bool) -> Proposing[Finding | None]:
+    def _try_to_finish(self, can_learn: bool) -> Proposing[FailureEstimate | None]:
         """Steps 4 and 5. Return None if the surrogate should first learn from their runs."""
         training, runs_before = self.training, self.training.n_runs
         tallies = yield from self._estimate(is_last=not can_learn)
@@ -163,27 +171,35 @@ class FailureSearch:
         is_refuted = exploration.plain_runs_refute(training, highest)
         if is_refuted and training.spare < LEARNING_RUNS:
             return exploration.confidence_limit(self.training, self.thetas[0])
-        for plan, tally in zip(self.plans, tallies, strict=False):
-            plan.is_plain = is_refuted or (could_repeat and self._is_counting_cheaper(tally))
-        if any(plan.is_plain for plan in self.plans):
-            tallies = yield from self._estimate(is_last=True)
-        elif training.error > self.rtol and could_repeat:
+        is_plain = [
+            is_refuted or (could_repeat and self._is_counting_cheaper(tally)) for tally in tallies
+        ]
+        if any(is_plain):
+            return (yield from self._count(is_plain))
+        if training.error > self.rtol and could_repeat:
             # The plans expect too much of the surrogate, and would try as few runs time and again.
             self.fewest_runs = int(RETRY_GROWTH * min(len(each.failed) for each in tallies))
             return None
         return (yield from self._conclude(tallies))
 
+    def _count(self, is_plain: list[bool]) -> Proposing[FailureEstimate]:
+        """Step 5, for the bounds that ``is_plain`` marks. The other keeps to step 4."""
+        for plan, gives_up in zip(self.plans, is_plain, strict=False):
+            plan.is_plain = gives_up
+        tallies = yield from self._estimate(is_last=True)
+        return (yield from self._conclude(tallies))
+
     def _look_for_islands(self) -> Proposing[None]:
         """Make the plain runs that ``unseen`` asks for."""
         training = self.training
-        if (n := self.n_blind - training.n_plain) > 0:
+        if (n := self.n_blind_wanted - training.n_plain) > 0:
             yield from training.run_plain(n)
             training.n_surveyed += n
         self.n_blind = training.n_plain
 
     def _take_more_draws(self) -> Proposing[bool]:
         """Enlarge a sample of draws if its error is too large. Return whether it grew."""
-        if not self.space.can_draw_more or (sample := self._draw_sample()).error <= self.rtol:
+        if not self.space.can_draw_more or (sample := self._failures_by_draw()).error <= self.rtol:
             return False
         training = self.training
         affordable = int(DRAWS_BUDGET * (self.learning_budget - training.n_runs))
@@ -194,12 +210,12 @@ class FailureSearch:
         yield from training.rank_levels(RANKED_LEVELS + size)
         return True
 
-    def _draw_sample(self) -> DrawSample:
+    def _failures_by_draw(self) -> FailuresByDraw:
         """Return how the failures that the surrogate predicts are shared among the draws."""
         training, i = self.training, self.space.ensemble
         assert i is not None
         if not training.n_failures:
-            return DrawSample(training.members, concentration=1.0)
+            return FailuresByDraw(training.members, concentration=1.0)
 
         def shares(pool: Pool) -> Array:
             members = training.features.level_at(i, pool.z[:, i])
@@ -207,7 +223,7 @@ class FailureSearch:
 
         # The squared shares of one pool would include that pool's own scatter.
         products = [shares(plan.pool) @ shares(plan.new_pool()) for plan in self._estimated_plans()]
-        return DrawSample(training.members, max(products))
+        return FailuresByDraw(training.members, max(products))
 
     def _make_plans(self, may_settle: bool) -> bool:
         """Step 2. Return whether the search of the box has changed a bound by more than rtol."""
@@ -230,12 +246,11 @@ class FailureSearch:
     def _learn(self) -> Proposing[bool]:
         """Step 3. Return whether a run failed where the surrogate expected no failure."""
         training, upper = self.training, self.plans[0]
-        is_stalled = self._n_guided > training.capacity and self.limit_sds[0] > USELESS
-        share = 1 if is_stalled else LEARNING_SHARE
+        share = 1 if self._is_stalled else LEARNING_SHARE
         n = max(LEARNING_RUNS, int(share * self._n_guided / len(self.plans)))
         n = min(n, training.spare // (2 * (len(self.plans) + 1)))  # Half is left for step 4.
-        for i, plan in enumerate(self.plans):
-            tally = Tally()
+        self.learning_tallies = [Tally() for _ in self.plans]
+        for i, (plan, tally) in enumerate(zip(self.plans, self.learning_tallies, strict=True)):
             yield from self._sample(plan, self.thetas[i], tally, n, n_pools=1)
             self.limit_sds[i] = tally.fitted_limit_sd()
 
@@ -294,8 +309,8 @@ class FailureSearch:
             self.training.count_as_plain(failed)
             self.n_blind += 0 if self.space.k else n  # They search a box only at one θ.
 
-    def _conclude(self, tallies: list[Tally]) -> Proposing[Finding]:
-        """Return the finding, after a few runs for the likeliest failure."""
+    def _conclude(self, tallies: list[Tally]) -> Proposing[FailureEstimate]:
+        """Return the estimate, after a few runs for the likeliest failure."""
         upper, theta = tallies[0], self.thetas[0]
         if not np.isfinite(_error(upper)):
             return exploration.confidence_limit(self.training, self.thetas[0])
@@ -309,7 +324,7 @@ class FailureSearch:
         failed = yield from self.training.run(z, theta)
         nearest = min([nearest, *z[failed]], key=np.linalg.norm)
 
-        return Finding(
+        return FailureEstimate(
             lower=min(probabilities) if len(resolved) == len(self.plans) else 0.0,
             upper=probabilities[0],
             error=max(map(_error, resolved)),
@@ -324,7 +339,14 @@ class FailureSearch:
             return False
         by_counting = (COVERAGE_FACTOR / self.rtol) ** 2 / tally.probability
         by_plan = len(tally.failed) * (_error(tally) / self.rtol) ** 2
-        return by_counting < min(by_plan, self._n_guided / PATIENCE)
+        by_later_plan = np.inf if self._is_stalled else self._n_guided / PATIENCE
+        return by_counting < min(by_plan, by_later_plan)
+
+    @property
+    def _is_stalled(self) -> bool:
+        """Whether the surrogate is full, and has still misplaced the limit."""
+        is_full = self._n_guided > self.training.capacity
+        return is_full and bool(self.learning_tallies) and self.limit_sds[0] > USELESS
 
     @property
     def _n_guided(self) -> int:
@@ -336,7 +358,7 @@ class FailureSearch:
         return self.plans if self.plans[-1].predicted >= NEGLIGIBLE else self.plans[:1]
 
     def _runs_needed(self, plan: RunPlan) -> float:
-        """Return the runs that bring a plan's error to rtol, if its limit_sd is right."""
+        """Return the runs that bring a plan's error to rtol, if its chances π are right."""
         if plan.predicted == 0:
             return np.inf
         allowed_variance = (1 - POOL_SHARE) * self._allowed_variance(plan)

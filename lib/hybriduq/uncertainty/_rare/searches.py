@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-from hybriduq.uncertainty._rare.finding import NEGLIGIBLE
+from hybriduq.uncertainty._rare.estimate import NEGLIGIBLE
 from hybriduq.uncertainty._rare.training_set import TrainingSet
 from hybriduq.uncertainty.box import Climb, both_sides, scan_points
 from hybriduq.uncertainty.importance import Mixture

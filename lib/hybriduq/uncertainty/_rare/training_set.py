@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.stats import qmc
 
+from hybriduq.uncertainty._rare.estimate import FEWEST_DRAWS
 from hybriduq.uncertainty._rare.features import Features, categories
-from hybriduq.uncertainty._rare.finding import FEWEST_DRAWS
 from hybriduq.uncertainty._rare.margins import fit_margins
 from hybriduq.uncertainty.importance import Mixture
 from hybriduq.uncertainty.method import Proposal, Proposing

@@ -29,7 +29,7 @@ GROWTH = (1.2, 16)
 
 
 @dataclass(frozen=True)
-class Finding:
+class FailureEstimate:
     """What a method found."""
 
     lower: float
@@ -41,7 +41,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class DrawSample:
+class FailuresByDraw:
     """The M draws that have been run, and how the failures are shared among them."""
 
     size: int
@@ -57,8 +57,8 @@ class DrawSample:
         growth = np.clip(GROWTH[0] * (self.error / error) ** 2, *GROWTH)
         return min(int(growth * self.size), MAX_MEMBERS)
 
-    def generalised(self, among_these: Finding) -> Finding:
-        """Return the finding for all draws, from that for these."""
+    def generalised(self, among_these: FailureEstimate) -> FailureEstimate:
+        """Return the estimate for all draws, from that for these."""
         unseen_draws = unseen_after(self.size)
         found = replace(among_these, unseen=max(among_these.unseen, unseen_draws))
         error = np.hypot(found.error, self.error)
