@@ -64,6 +64,29 @@ def test_a_few_rounded_values_in_common_do_not_make_it_the_same_run():
     assert_follows(model.predict(run(dose=2).round(2)), run(dose=2))
 
 
+def test_a_corrected_or_rounded_table_is_still_the_fitted_run():
+    good = run(start=5)
+    mistyped = good.assign(A=good["A"].mask(TIMES == 4, 15.0))
+    model = build().fit(mistyped, initial={"A": 5})
+    edited = good.assign(A=good["A"] + 0.01 * (TIMES == 2))
+    for table in mistyped, good, good[3:6], mistyped.round(2), good.round(1), edited:
+        assert_follows(model.predict(table), good.loc[table.index])
+
+
+def test_a_name_counts_unless_the_samples_speak_against_it():
+    old, new = run(start=5).assign(batch=1), run(seed=1).assign(batch=1)
+    model = build().fit(old[::2], experiment="batch", initial={"A": 5})
+    for table in old[1::2], new[1::2], new:
+        assert_follows(model.predict(table), table)
+
+
+def test_a_fitted_table_with_a_new_input_that_begins_late_is_refused():
+    table = run().assign(F=0.0)
+    model = build(inputs=["F"]).fit(table)
+    with pytest.raises(ValueError, match="'F' is blank until t = 5"):
+        model.predict(table.assign(F=np.where(TIMES >= 5, TIMES, np.nan)))
+
+
 def test_a_named_run_keeps_its_start_and_its_earlier_inputs():
     plan = pd.DataFrame({"t": TIMES + 24, "F": [0, 1, 1, 0, 0, 0, 2, 2, 2.0]})
     plant = hq.HybridODE(decay, {"A": 3}, {"k": 0.3}, inputs=["F"], t0=24)
@@ -82,12 +105,11 @@ def monday():
     ("rows", "columns", "options"),
     [
         (slice(6, None), ["t", "A"], {}),
-        (slice(6, None), ["t"], {}),
-        (slice(6, None), ["t"], {"initial": {"A": 5}, "events": dated(DOSE)}),
+        (slice(6, None), ["t", "A"], {"initial": {"A": 5}, "events": dated(DOSE)}),
         (slice(8, None), ["t", "A"], {}),
         (slice(8, None), ["t"], {"t0": MONDAY}),
         (slice(8, None), ["t"], {"t0": str(MONDAY)}),
-        (slice(2, 5), ["t"], {}),
+        (slice(2, 5), ["t", "A"], {}),
         (slice(None), ["t"], {}),
     ],
 )
@@ -106,11 +128,12 @@ def test_a_new_run_has_its_own_clock_whenever_it_starts(hours):
     assert_follows(model.predict(dated(new, hours)[3:], t0=start), new[3:])
 
 
-def test_dates_that_may_be_either_are_refused_with_advice_that_works(monday):
-    later = dated(DOSED)[8:][["t"]]
+@pytest.mark.parametrize("hours", [3, 6, 8])
+def test_dates_that_may_be_either_are_refused_with_advice_that_works(monday, hours):
+    later = dated(DOSED, hours)[["t"]]
     with pytest.raises(ValueError, match=f"t0='{MONDAY}' for a fitted run, or t0='first'"):
         monday.predict(later)
-    assert monday.predict(later, t0="first")["A"].item() == 1
+    assert monday.predict(later, t0="first")["A"].iloc[0] == 1
     with pytest.raises(ValueError, match="needs dates too"):
         monday.predict(TIMES, t0=MONDAY)
 
@@ -123,7 +146,7 @@ def test_a_saved_model_knows_the_dates_of_its_runs(zone, tmp_path):
     hq.save(model, tmp_path / "model")
     loaded = hq.load(tmp_path / "model", rhs=decay)
     for each in runs:
-        assert_follows(loaded.predict(each[6:][["t"]]), each[6:])
+        assert_follows(loaded.predict(each[6:]), each[6:])
 
 
 def test_clock_times_of_a_fitted_run_count_from_its_first(tmp_path):

@@ -75,7 +75,7 @@ class PredictionSteps(FitResults):
         """Read the experiments of a prediction, and find the model that applies to each."""
         if self.structure.has_network or given is not None:
             self._require_fit()
-        spec, known = self._fitted.unknowns.spec, self._experiments
+        spec, known = self._fitted.unknowns.spec, self._fitted.used_experiments
         time = time or (known[0].time if known else "t")
         columns = known[0].sd_columns if known else {}
         noise = self._noise_of(self._fitted.of_run(None)) if known else {}

@@ -91,8 +91,7 @@ def checked_tables(
                 own = [experiment.time, *inputs, *outputs, *experiment.sd_columns.values()]
                 others = experiment.table.drop(columns=own, errors="ignore")
                 refuse_unsplit(others, experiment.times, inputs, measured)
-            if experiment.index_in_fit is None:
-                _refuse_late_inputs(spec, experiment)
+            _refuse_late_inputs(spec, experiment)
         checked.append(experiment)
     return checked
 
