@@ -153,6 +153,30 @@ def test_a_new_runs_band_holds_the_spread_that_the_analysis_of_variance_gives(tm
     assert model.predict([10.0], given=samples)["V"].item() == pytest.approx(23, abs=0.1)
 
 
+def test_the_band_of_a_new_run_does_not_depend_on_the_guess():
+    tables = [run(0.09), run(0.12, seed=1)]
+    models = (hq.HybridODE(decay, {"A": 1}, {"k": k}, estimate=["k"]) for k in (0.1, 1.0))
+    near, far = (model.fit(tables).predict(TIMES, level=0.95) for model in models)
+    np.testing.assert_allclose(near, far, atol=1e-3)
+
+
+def test_two_similar_starts_do_not_suggest_a_negative_one():
+    model = build().fit([run(), run(start=1.2, seed=1)], initial="measured")
+    assert 0 < model.predict([0.0], level=0.95)["A_lower"].item() < 0.5
+
+
+@pytest.mark.parametrize("rows", [[2], [1, 2, 3, 4]])
+def test_the_band_reaches_a_batch_that_is_unlike_any_before(rows):
+    tables = [run(k, seed=seed) for seed, k in enumerate([0.27, 0.3, 0.33, 0.29, 0.31])]
+    model = build(varies=["k"]).fit(tables)
+    band = model.predict([8.0], given=run(0.6, seed=8).loc[rows], level=0.95).iloc[0]
+    assert band["A_lower"] < np.exp(-0.6 * 8) < band["A_upper"]
+
+
+def test_unfitted_models_share_no_table_of_outliers():
+    assert build().outliers_ is not build().outliers_
+
+
 def test_runs_that_are_alike_keep_the_band_of_the_fit():
     tables = [run(seed=seed) for seed in range(4)]
     model = build().fit(tables)

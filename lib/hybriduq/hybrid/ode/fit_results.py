@@ -36,7 +36,7 @@ class FitResults:
     #: For a model from `formulas`: those of the other rows, each with its probability.
     _rivals: Sequence[tuple[Any, float]] = ()
     validation_: pd.DataFrame | None = None
-    outliers_ = pd.DataFrame(columns=report.OUTLIER_COLUMNS)
+    outliers_: pd.DataFrame
     weighted_ = False
 
     @property

@@ -179,6 +179,7 @@ class HybridODE(PredictionSteps):
         # Until the fit nothing is unknown, so that a model without a network can simulate at once.
         start = np.array([[*self.structure.initial.values()]])
         self._fitted = FittedModel(Unknowns(self.structure, start, {}), np.empty(0))
+        self.outliers_ = report.outlier_table(self._fitted)
 
     @single_threaded_torch()
     def fit(

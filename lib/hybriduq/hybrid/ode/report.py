@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import compress
-from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +10,7 @@ import pandas as pd
 from hybriduq.hybrid.ode.data.measurements import collect_measurements
 from hybriduq.hybrid.ode.estimation.validation import helped
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
+from hybriduq.tables.columns import plain_label
 
 #: A summary is a list of sentences and tables.
 Summary = list[str | pd.DataFrame]
@@ -66,14 +65,9 @@ def outlier_table(fitted: FittedModel) -> pd.DataFrame:
     rows = []
     for i in fitted.outliers:
         run, row = measured.experiment[i], measured.row[i]
-        place = _plain(names[run] if names else run), _plain(labels[row]), times[row]
+        place = plain_label(names[run] if names else run), plain_label(labels[row]), times[row]
         rows.append([*place, measured.names[measured.output[i]], measured.values[i]])
     return pd.DataFrame(rows, columns=OUTLIER_COLUMNS)
-
-
-def _plain(label: Any) -> Any:
-    """Return a label as a saved model can hold it. A date, say, becomes text."""
-    return label if isinstance(label, str | Real) else str(label)
 
 
 def identifiability(fitted: FittedModel, noise: Mapping[str, float]) -> str:

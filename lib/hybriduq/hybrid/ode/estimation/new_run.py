@@ -101,7 +101,10 @@ def _spread_of_starts(trained: Trained, posterior: LaplacePosterior) -> dict[str
     from_errors = posterior.root[entries].var(axis=0, ddof=1).sum(axis=-1)
     between = np.maximum(observed - from_errors, 0)
     # The mean of E runs misses the mean of all by a further 1 / E of that variance.
-    sd = np.sqrt(between * (1 + 1 / n_runs)) * student_factor(n_runs - 1)
+    sd = np.sqrt(between * (1 + 1 / n_runs))
+    # Student's factor is 6.5 for two runs. It must not be what takes a start across zero.
+    most = MOST_SPREAD * np.abs(trained.fit.parameters[entries].mean(axis=0))
+    sd = np.clip(most / posterior.student_factor, sd, sd * student_factor(n_runs - 1))
     return dict(zip(trained.misfit.unknowns.names, sd.tolist(), strict=False))
 
 
@@ -154,7 +157,7 @@ class _LinearisedRuns:
     def explained(self) -> tuple[dict[str, float], np.ndarray, float]:
         """Return a new run's spread, the residuals that η leaves, and their share of freedom."""
         n_runs = len(self.rows)
-        sizes = np.maximum(np.abs(self.values), list(self.unknowns.scales.values()))
+        sizes = np.where(self.values, np.abs(self.values), list(self.unknowns.scales.values()))
         most = MOST_SPREAD * sizes
         curvature = np.array([self.slopes[rows].T @ self.slopes[rows] for rows in self.rows])
         pull = np.array([-self.residuals[rows] @ self.slopes[rows] for rows in self.rows])

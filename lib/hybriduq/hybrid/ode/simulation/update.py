@@ -13,7 +13,8 @@ this is the update of a Kalman filter.
 As it stands, that would bend the model to any sample. Three things restrain it.
 
 - If a column's samples stay further from the updated model than chance allows, their excess counts
-  as further noise of that column.
+  as further noise of that column. But the run may be unlike any before. If some u, however
+  unlikely, does explain the samples, the band reaches to the forecast that believes them.
 - A lone sample can nearly always be explained by some u. If that u is far from what the fit and the
   other samples allow, either the sample is wrong or the run is unlike any before. The forecast is
   then made without it, and its band reaches to the forecast with it.
@@ -65,16 +66,22 @@ def given_samples(
     if posterior.is_unbounded(slopes, misfit.measurements.values, fitted.vector).any():
         posterior = replace(posterior, null_directions=posterior.null_directions[:, :0])
     vector, root, is_doubtful = update.result()
+    rival = vector if is_doubtful.any() else None
+    if update.has_excess:
+        believing = _Update(fitted, misfit, noise, every_sample, is_believing=True)
+        believed, *_ = believing.result()
+        rival = believed if believing.can_explain() else rival
     if is_doubtful.any():
-        with_all = vector
         vector, root, _ = _Update(fitted, misfit, noise, ~is_doubtful).result()
-        root = np.column_stack([root, (with_all - vector) / BAND_SDS])
+    if rival is not None:
+        root = np.column_stack([root, (rival - vector) / BAND_SDS])
     return replace(fitted, vector=vector, posterior=replace(posterior, root=root))
 
 
 class _Update:
     """The search for the likeliest u, given the samples that are marked in ``is_used``.
 
+    With ``is_believing`` they keep the fit's noise, whatever is left of them.
     The bounds of x are no box in u, so the trainer cannot keep to them. `vector_at` does.
     """
 
@@ -84,7 +91,9 @@ class _Update:
         misfit: Misfit,
         noise: dict[str, ColumnNoise],
         is_used: np.ndarray,
+        is_believing: bool = False,
     ) -> None:
+        self.is_believing, self.has_excess = is_believing, False
         self.fitted, self.misfit, self.noise, self.is_used = fitted, misfit, noise, is_used
         self.run = TrainingRun(misfit, misfit.evaluate(fitted.vector))
         residuals, jacobian = self.run.linearize(fitted.vector)
@@ -129,6 +138,16 @@ class _Update:
         shrunk = self.root @ curvature.covariance_root()
         return self.vector_at(self.point.parameters), shrunk, is_far & (leverages > LONE_LEVERAGE)
 
+    def can_explain(self) -> bool:
+        """Whether the samples would be within their noise, if the fit did not hold u back."""
+        sd, worth = self.sample_noise()
+        weights = np.sqrt(worth) / sd
+        informed = self.run.jacobian @ self.root[:, self.is_informed]
+        basis, _ = np.linalg.qr(informed * weights[:, None])
+        residuals = self.run.accepted.residuals * weights
+        left_over = residuals - basis @ (basis.T @ residuals)
+        return bool(left_over @ left_over < special.chdtri(max(worth.sum(), 1), FALSE_ALARMS))
+
     def left_over(self, curvature: Curvature) -> np.ndarray:
         """Return the residuals that the linearised model would have after a full step."""
         u = self.point.parameters
@@ -157,7 +176,8 @@ class _Update:
             left_over = self.left_over(Curvature(objective, self.point, self.every_axis))
             chi_square = np.bincount(measured.output, precision * left_over**2)
             excess = np.maximum(chi_square - by_chance, 0) / n_independent
-            if not excess.any():
+            self.has_excess = bool(excess.any())
+            if self.is_believing or not self.has_excess:
                 break
         return objective
 
