@@ -10,6 +10,7 @@ from scipy import linalg, stats
 from scipy.integrate import solve_ivp
 
 import hybriduq as hq
+from hybriduq.hybrid.ode._solve.stages import solve_recurrence
 
 
 def decay(t, y, p):
@@ -343,3 +344,13 @@ def test_a_state_that_no_input_moves_is_constant_in_an_analysis():
     np.testing.assert_allclose(result["A"].mean, [1 / 2, 1 / 4], rtol=1e-5)
     assert not result["A"].variance.any()
     assert result.converged
+
+
+@pytest.mark.parametrize("n_unknowns", [0, 1, 3])
+def test_the_recurrence_of_sensitivities_equals_a_loop(n_unknowns):
+    rng = np.random.default_rng(0)
+    transition, forcing = rng.normal(0, 0.5, (100, 2, 2)), rng.normal(size=(100, 2, n_unknowns))
+    expected = forcing.copy()
+    for k in range(1, 100):
+        expected[k] += transition[k] @ expected[k - 1]
+    np.testing.assert_allclose(solve_recurrence(transition, forcing), expected, atol=1e-10)

@@ -146,6 +146,8 @@ def solve_recurrence(transition: np.ndarray, forcing: np.ndarray) -> np.ndarray:
     ``transition`` has shape ``(S, n, n)``, and ``forcing`` has ``(S, n, K)`` and is used up.
     """
     n_steps, n, width = forcing.shape
+    if width == 0:  # LAPACK's wrapper would write beyond an empty array
+        return forcing
     if n * n * width > WORTH_A_LOOP:
         for k in range(1, n_steps):
             forcing[k] += transition[k] @ forcing[k - 1]
