@@ -59,6 +59,16 @@ def test_a_column_that_the_model_misses_is_not_taken_for_a_noisy_one():
     assert model.outliers_.empty
 
 
+def test_weights_that_spoil_a_column_are_dropped():
+    times = np.linspace(0, 10, 21)
+    noise = np.random.default_rng(0).normal(0, [[0.002], [0.5]], (2, len(times)))
+    table = pd.DataFrame({"t": times, "A": np.exp(-0.3 * times) + noise[0]})
+    table["T"] = 310 - 10 * np.exp(-0.6 * times) + noise[1]  # twice as fast as A allows
+    model = hq.HybridODE(heating, {"A": 1, "T": 300}, {"k": 0.2}, estimate=["k"]).fit(table)
+    assert not model.weighted_
+    assert model.parameters_["k"] == pytest.approx(0.6, rel=0.25)
+
+
 def test_a_hybrid_cannot_be_unweighted():
     with pytest.raises(ValueError, match="without a network"):
         build(correct=["A"]).fit(run(), sigma="equal")

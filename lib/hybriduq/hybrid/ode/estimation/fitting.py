@@ -25,7 +25,11 @@ from hybriduq.hybrid.ode.estimation.misfit import Evaluation, Misfit
 from hybriduq.hybrid.ode.estimation.run_to_run import RunToRun
 from hybriduq.hybrid.ode.estimation.training_run import Trained, train_by_adam
 from hybriduq.hybrid.ode.estimation.unknowns import Unknowns
-from hybriduq.hybrid.ode.estimation.weighting import needed_weights, weigh_relative_noise
+from hybriduq.hybrid.ode.estimation.weighting import (
+    columns_disagree,
+    needed_weights,
+    weigh_relative_noise,
+)
 from hybriduq.hybrid.ode.inference.laplace import LaplacePosterior, laplace_posterior
 from hybriduq.hybrid.ode.learned.scaling import count_weights, natural_scale, with_network
 from hybriduq.hybrid.ode.learned.supplies import find_supplies
@@ -157,6 +161,16 @@ def _noise_to_weigh_by(misfit: Misfit, sigma: Any) -> np.ndarray | None:
     return measured.given_noise(sigma) if is_weighted else None
 
 
+def _fit_mechanism(
+    misfit: Misfit, start: np.ndarray, noise: np.ndarray | None, options: FitOptions
+) -> Trained:
+    """Return the best fit without a network. Without ``noise`` it is ordinary least squares."""
+    trained = _search.best_fit(misfit, start, noise, options.max_iter, options.is_refit)
+    if noise is None:
+        return trained
+    return weigh_relative_noise(trained, noise, options.max_iter or LAST_ITERATIONS)
+
+
 def _by_levenberg_marquardt(
     misfit: Misfit, start: np.ndarray, noise: np.ndarray | None, options: FitOptions
 ) -> Outcome:
@@ -164,13 +178,12 @@ def _by_levenberg_marquardt(
     spec, max_iter = misfit.unknowns.spec, options.max_iter
     given_noise = misfit.measurements.given_noise(options.sigma)
     if not spec.has_network:
-        trained = _search.best_fit(misfit, start, noise, max_iter, options.is_refit)
-        if noise is None and options.sigma is None:
-            noise = needed_weights(trained)
-            if noise is not None:
-                trained = _search.best_fit(misfit, start, noise, max_iter, options.is_refit)
-        if noise is not None:
-            trained = weigh_relative_noise(trained, noise, max_iter or LAST_ITERATIONS)
+        trained = _fit_mechanism(misfit, start, noise, options)
+        weights = needed_weights(trained) if noise is None and options.sigma is None else None
+        if weights is not None:
+            weighted = _fit_mechanism(misfit, start, weights, options)
+            if not columns_disagree(trained, weighted):
+                trained = weighted
         return Outcome(trained, laplace_posterior(trained, np.isfinite(given_noise)))
 
     _, p, _ = misfit.unknowns.unpack(start)

@@ -65,6 +65,19 @@ def needed_weights(unweighted: Trained) -> np.ndarray | None:
     return np.where(freedom >= LEAST_FREEDOM, np.nan, fit.noise)
 
 
+def columns_disagree(unweighted: Trained, weighted: Trained) -> bool:
+    """Whether weights have spoiled the fit of a column, as they do if the model is wrong.
+
+    Where a column's residuals are noise, its RMSE is about that noise in either fit.
+    """
+    fit, measured = unweighted.fit, unweighted.misfit.measurements
+    freedom = np.bincount(measured.output, 1 - fit.leverages)
+    squares = np.bincount(measured.output, fit.residuals**2)
+    noise = np.sqrt(squares / freedom.clip(min=LEAST_FREEDOM))
+    is_spoiled = measured.rms(weighted.fit.residuals) > ALIKE * noise
+    return bool(np.any(is_spoiled & (freedom >= LEAST_FREEDOM)))
+
+
 def weigh_relative_noise(trained: Trained, noise: np.ndarray, max_iter: int) -> Trained:
     """Train on with a weight for each value, if the estimated noise grows with the values."""
     for _ in range(REWEIGHTINGS):
