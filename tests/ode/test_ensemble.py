@@ -179,6 +179,27 @@ def test_a_learned_term_does_not_keep_the_bias_of_its_white_box():
     assert truth["T"][40:].between(band["T_lower"], band["T_upper"]).all()
 
 
+def test_a_network_that_misses_when_the_substrate_runs_out_does_not_blame_the_yield():
+    def growth(t, y, p):
+        rate, dilution = p["mu"] * y["X"], 0.01 / (1 + 0.01 * t)
+        return {"X": rate - dilution * y["X"], "S": dilution * (100 - y["S"]) - rate / p["Y"]}
+
+    def monod(t, y, p):
+        return growth(t, y, {"mu": 0.4 * y["S"] / (1 + y["S"]), "Y": 0.5})
+
+    def run(S):
+        table = hq.HybridODE(monod, {"X": 0.1, "S": S}).predict(np.linspace(0, 14, 15))
+        noise = np.random.default_rng(S).normal(0, 0.1, len(table))
+        return table.assign(X=table.X + noise, S=table.S + noise)
+
+    network = {"learn": ["mu"], "features": ["S"], "positive": ["mu", "S"]}
+    model = hq.HybridODE(growth, {"X": 0.1, "S": 10}, {"Y": 0.3}, estimate=["Y"], **network)
+    model.fit([run(6), run(20)], initial=[{"S": 6}, {"S": 20}])
+    # Both runs have the same yield, and each gives it to within 0.01. Trained on the poor run
+    # alone, a network grows too slowly on the rich one, and has substrate left at its end.
+    assert model.standard_errors_["Y"] < 0.02
+
+
 def test_a_band_does_not_follow_the_first_guess():
     runs = batches(first_order, [0.2, 0.5, 1.2])  # they differ by more than a band allows for
 

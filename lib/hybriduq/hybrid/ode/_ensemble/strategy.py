@@ -148,10 +148,11 @@ def _check(
 ) -> tuple[Trained, LaplacePosterior, pd.DataFrame]:
     """Put the held-out errors to use. Whole experiments say more of a new run than blocks do."""
     misfit, measured = trained.misfit, trained.misfit.measurements
-    members = [member for member in members if member.fold.is_whole] or members
+    n_judges = sum(member.fold.is_whole for member in members) or len(members)
+    members = members[:n_judges]  # the folds of whole experiments come first
     extent = Extent.of(misfit, trained.end)
     reaches = extent.reaches([member.fold for member in members], error_share)
-    held_out = predict_held_out(members, reaches)
+    held_out = predict_held_out(trained, members, vectors[:n_judges], reaches)
 
     posterior = laplace_posterior(trained, np.isfinite(noise))
     posterior, committee, sd = widen(posterior, trained, prior, vectors, held_out, extent)

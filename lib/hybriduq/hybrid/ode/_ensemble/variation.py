@@ -37,7 +37,7 @@ def variation_between_runs(
 ) -> np.ndarray:
     """Return, as columns, the change of the fitted vector for one SD of each random change."""
     changes = _possible_changes(trained, committee)
-    effects = (trained.jacobian[held_out.positions] @ changes) ** 2
+    effects = (held_out.slopes @ changes) ** 2
     squares = held_out.errors**2
     # A densely logged output must not decide for the sparse ones.
     measured = trained.misfit.measurements

@@ -65,12 +65,12 @@ def widen(
     # This much of the held-out errors' variance is to be expected even if all runs are alike.
     noise_sd = trained.misfit.measurements.noise_sd(posterior.noise_parts, trained.end.residuals)
     from_noise = noise_sd[held_out.positions] ** 2
-    from_fit = [linearised.variance_without(fold.is_held_out) for fold in held_out.folds]
+    from_fit = linearised.held_out_variance(held_out)
     from_silence = held_out.by_missing_physics**2 @ extrapolation.missing_physics**2
-    expected = from_noise + np.concatenate(from_fit) + from_silence
+    expected = from_noise + from_fit + from_silence
 
     variation = variation_between_runs(trained, committee, held_out, expected)
-    from_variation = np.sum((trained.jacobian[held_out.positions] @ variation) ** 2, axis=1)
+    from_variation = np.sum((held_out.slopes @ variation) ** 2, axis=1)
     return Widened(
         replace(posterior, root=extrapolation.added_to(np.hstack([root, variation]))),
         replace(committee, drift=extrapolation.drift(extent)),
@@ -89,9 +89,7 @@ class _Linearised:
         self.n_entries = len(prior.centre)
         self.to_units, self.from_units = prior.matrix, np.linalg.inv(prior.matrix)
         self.weight_sd = 1 / np.sqrt(2 * trained.fit.alpha)
-        by_entries, by_weights = np.hsplit(trained.jacobian, [self.n_entries])
-        self.slopes = np.hstack([by_entries @ self.from_units, by_weights * self.weight_sd])
-        self.B = self.slopes / trained.residual_sd[:, None]
+        self.B = self._in_units(trained.jacobian) / trained.residual_sd[:, None]
 
     def disagreement(self, members: np.ndarray) -> np.ndarray:
         """Return (I + B'B)⁻¹ D, where D D' is the members' covariance, in the vector's units."""
@@ -101,10 +99,19 @@ class _Linearised:
         entries, weights = np.vsplit(_covariance_times(self.B, in_units), [self.n_entries])
         return np.vstack([self.from_units @ entries, weights * self.weight_sd])
 
-    def variance_without(self, is_held_out: np.ndarray) -> np.ndarray:
-        """Return s'(I + B'B)⁻¹ s for the slopes s of these values, with their rows out of B."""
-        own = self.slopes[is_held_out].T
-        return np.sum(own * _covariance_times(self.B[~is_held_out], own), axis=0).clip(min=0)
+    def held_out_variance(self, held_out: HeldOut) -> np.ndarray:
+        """Return s'(I + B'B)⁻¹ s for the slopes s of each value, with its fold's rows out of B."""
+        stops = np.cumsum([fold.is_held_out.sum() for fold in held_out.folds])
+        by_fold = np.split(self._in_units(held_out.slopes), stops[:-1])
+        variances = [
+            np.sum(slopes.T * _covariance_times(self.B[~fold.is_held_out], slopes.T), axis=0)
+            for fold, slopes in zip(held_out.folds, by_fold, strict=True)
+        ]
+        return np.concatenate(variances).clip(min=0)
+
+    def _in_units(self, slopes: np.ndarray) -> np.ndarray:
+        by_entries, by_weights = np.hsplit(slopes, [self.n_entries])
+        return np.hstack([by_entries @ self.from_units, by_weights * self.weight_sd])
 
 
 def _covariance_times(B: np.ndarray, vectors: np.ndarray) -> np.ndarray:
