@@ -97,8 +97,8 @@ def report(comparisons: Sequence[Comparison]) -> str:
         lines.append(f"{item.notebook:34} {item.n_tables:6} {change:>14}  {result}")
     n_same = sum(not item.difference for item in comparisons)
     lines.append(
-        f"{n_same} of {len(comparisons)} reproduced the committed results: no number moved by more"
-        f" than {TOLERANCE:.1%} of its column's range."
+        f"{n_same} of {len(comparisons)} reproduced the committed results. A number counts as the"
+        f" same if it moved by at most {TOLERANCE:.1%} of its column's range."
     )
     return "\n".join(lines)
 

@@ -54,8 +54,6 @@ class Plant:
         cube = qmc.Sobol(space.d + space.k, rng=rng).random(n_samples if space.d else 1)
         self._z = special.ndtri(cube[:, : space.d] + SOBOL_OFFSET)
         self._x = space.physical(self._z, cube[:, space.d :])  # each interval is taken as uniform
-        # Discrete inputs repeat, and one run serves all their copies.
-        self._distinct, self._counts = np.unique(self._x, axis=0, return_counts=True)
         self._columns = [space.names.index(label) for label in decisions.labels]
         self._is_plain = np.isin(decisions.labels, decisions.names)
         self._objectives: dict[Unit, float] = {}
@@ -65,8 +63,8 @@ class Plant:
         if self.goal in self.decisions.labels:
             return self.decisions.point(u)[self.goal]
         if u not in self._objectives:
-            goal = self._goal_of(self._outputs(np.array([u]), self._distinct))
-            self._objectives[u] = float(self._counts @ goal[:, 0]) / len(self._x)
+            outputs = self._shared_outputs(np.array([u]), self._x)
+            self._objectives[u] = float(self._goal_of(outputs).mean())
         return self._objectives[u]
 
     def margins(self, u: Unit, z: Array, theta: Unit | Array) -> list[Array]:
@@ -80,24 +78,28 @@ class Plant:
         Return the objective's means (p,), and the margins (p, n, c) to the elements of all limits
         in all ``cases``.
         """
-        n = max(int(SKETCH_SHARE * self.n_samples), FEWEST_SKETCHED)
-        samples = [self._x[:n]]
-        if self.space.k:
-            samples += [self.space.physical(self._z[:n], np.array(theta)) for theta in cases]
-        distinct, copies = np.unique(np.vstack(samples), axis=0, return_inverse=True)
-        outputs = self._outputs(points, distinct)
+        n = min(max(int(SKETCH_SHARE * self.n_samples), FEWEST_SKETCHED), len(self._x))
+        for_objective = self._x[:n]
+        for_cases = [self.space.physical(self._z[:n], np.array(theta)) for theta in cases]
+        x = np.vstack([for_objective, *for_cases])
+        outputs = self._shared_outputs(points, x)
 
-        def by_sample(values: Array) -> Array:
-            """Arrange the runs' values as (p, samples, n, elements)."""
-            by_point = values.reshape(len(points), len(distinct), -1)
-            return by_point[:, copies.reshape(len(samples), -1)]
-
-        margins = by_sample(np.hstack(self._margins_of(outputs, len(points) * len(distinct))))
-        of_cases = np.concatenate(margins.swapaxes(0, 1)[-len(cases) :], axis=-1)
+        # The runs are in the order of the points, then of those samples.
+        shape = len(points), 1 + len(cases), n, -1
+        margins = np.hstack(self._margins_of(outputs, len(points) * len(x))).reshape(shape)
+        of_cases = np.concatenate([margins[:, 1 + case] for case in range(len(cases))], axis=-1)
         if self.goal in self.decisions.labels:
             column = self.decisions.labels.index(self.goal)
             return self.decisions.values(points)[:, column], of_cases
-        return by_sample(self._goal_of(outputs))[:, 0].mean(axis=(1, 2)), of_cases
+        objectives = self._goal_of(outputs).reshape(shape)[:, 0]
+        return objectives.mean(axis=(1, 2)), of_cases
+
+    def _shared_outputs(self, points: Array, x: Array) -> dict[Any, Array]:
+        """Like `_outputs`, but one run serves all equal rows of ``x``, as of discrete inputs."""
+        distinct, copies = np.unique(x, axis=0, return_inverse=True)
+        firsts = len(distinct) * np.arange(len(points))
+        rows = np.add.outer(firsts, copies.ravel()).ravel()
+        return {name: runs[rows] for name, runs in self._outputs(points, distinct).items()}
 
     def _outputs(self, points: Array, x: Array) -> dict[Any, Array]:
         """Run all inputs ``x`` at the first of the ``points``, then at the second, and so on."""

@@ -23,6 +23,8 @@ ALIKE = 1.5
 LARGE_RATIO = 4.0
 #: Weights are worth having if they shrink a standard error by this factor.
 WORTHWHILE_GAIN = 2.0
+#: Weights have spoiled the fit of a column if they raise its RMSE by this factor.
+SPOILED = 1.5
 #: Relative noise depends on the fitted values, so its weights are renewed this many times.
 REWEIGHTINGS = 2
 
@@ -34,7 +36,7 @@ def needed_weights(unweighted: Trained) -> np.ndarray | None:
     those values, and take them for exact.
     """
     fit, measured = unweighted.fit, unweighted.misfit.measurements
-    freedom = np.bincount(measured.output, 1 - fit.leverages)
+    freedom = _freedom(unweighted)
     least_noise = SOLVER_ERROR * measured.rms(measured.values)
     rmse = measured.rms(fit.residuals)
     is_judged = (freedom >= LEAST_FREEDOM) & (rmse > least_noise)
@@ -71,10 +73,10 @@ def columns_disagree(unweighted: Trained, weighted: Trained) -> bool:
     Where a column's residuals are noise, its RMSE is about that noise in either fit.
     """
     fit, measured = unweighted.fit, unweighted.misfit.measurements
-    freedom = np.bincount(measured.output, 1 - fit.leverages)
+    freedom = _freedom(unweighted)
     squares = np.bincount(measured.output, fit.residuals**2)
     noise = np.sqrt(squares / freedom.clip(min=LEAST_FREEDOM))
-    is_spoiled = measured.rms(weighted.fit.residuals) > ALIKE * noise
+    is_spoiled = measured.rms(weighted.fit.residuals) > SPOILED * noise
     return bool(np.any(is_spoiled & (freedom >= LEAST_FREEDOM)))
 
 
@@ -90,3 +92,8 @@ def weigh_relative_noise(trained: Trained, noise: np.ndarray, max_iter: int) -> 
         misfit = replace(trained.misfit, measurements=measured.weighted_by(sd))
         trained = train_further(replace(trained, misfit=misfit), noise, max_iter)
     return trained
+
+
+def _freedom(trained: Trained) -> np.ndarray:
+    """Return each column's number of values, less what the fit spends on them."""
+    return np.bincount(trained.misfit.measurements.output, 1 - trained.fit.leverages)
