@@ -178,6 +178,21 @@ def test_an_edit_that_spares_the_extreme_runs_is_refused(store, original, vector
     assert len(run(original, store, **options)[1]) == 2
 
 
+@pytest.mark.parametrize("in_closure", [True, False])
+def test_a_new_value_of_an_outside_variable_is_refused(store, in_closure):
+    def with_depth(depth):
+        if in_closure:
+            return lambda a, b: a * b * (1 - depth * (np.abs(a * b - 0.95) < 0.1))
+        code = "lambda a, b: a * b * (1 - depth * (abs(a * b - 0.95) < 0.1))"
+        return eval(code, {"depth": depth})
+
+    options = {"method": "qmc", "max_runs": 500}
+    run(with_depth(0), store, **options)
+    with pytest.raises(ValueError, match="changed"):
+        run(with_depth(0.3), store, **options)
+    assert len(run(with_depth(0), store, **options)[1]) == 2
+
+
 def test_an_edit_that_changes_no_run_is_checked_once(store):
     first, _ = run(product, store, **ONE_ROUND)
     (second, checked), (_, again) = (run(with_dip(0), store, **ONE_ROUND) for _ in range(2))
@@ -196,7 +211,7 @@ class Tank:
         return max(2.0, EDIT)
 
     def outlet(self, a, b):
-        self.seconds = session
+        self.seconds = started["at"]
         return a * b * self.size if "x" in {"x", "y"} else None
 
 class Options(dict):
@@ -205,7 +220,7 @@ class Options(dict):
         self.__dict__ = self
 
 units, log, counts, n_calls = [Tank()], [1.0] * session, {"runs": session}, session
-started, options = 0.1 * session, Options(values=1.0, items=session)
+started, options = {"at": 0.1 * session}, Options(values=1.0, items=session)
 
 def model(a, b):
     global n_calls

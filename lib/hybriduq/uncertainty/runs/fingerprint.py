@@ -1,9 +1,10 @@
-"""A fingerprint of a user's model, which tells a store that its code may have been edited.
+"""A fingerprint of a user's model, which tells a store that it may have been edited.
 
-It is a set of digests, one for each of the user's functions that the model uses. Comments, line
-numbers, file names and libraries are no part of it. Nor are the values of variables, since a
-parameter cannot be told from a counter or a clock's reading. It only decides how many runs are
-repeated, so it need not be complete.
+It is a set of digests, one for each of the user's functions that the model uses, with the plain
+numbers that it reads, such as those of a notebook's first cell. Comments, line numbers, file names
+and libraries are no part of it. Nor are the contents of tables and objects, where a parameter
+cannot be told from a counter or a cache. It only decides how many runs are repeated, so it need not
+be complete.
 """
 
 import dis
@@ -11,7 +12,7 @@ import gc
 import hashlib
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -42,9 +43,10 @@ def fingerprint(model: Any) -> set[str]:
 
 
 def _digest(function: FunctionType) -> str:
-    """Return a text that changes when the code does, and is the same in every process."""
+    """Return a text that changes when the function does, and is the same in every process."""
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    parts: list[Any] = [each for each in defaults if type(each) in (bool, int, float)]
+    values = [*defaults, *_only_read_by(function)]
+    parts: list[Any] = [each for each in values if issubclass(type(each), int | float)]
     for block in _blocks(function.__code__):
         constants = [each for each in block.co_consts if not isinstance(each, CodeType)]
         ordered = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]
@@ -52,13 +54,24 @@ def _digest(function: FunctionType) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 
-def _globals_of(function: FunctionType) -> Iterator[Any]:
+def _only_read_by(function: FunctionType) -> Iterator[Any]:
+    """Yield the values of a function's outside variables, except the counters that it sets."""
+    steps = [step for block in _blocks(function.__code__) for step in dis.get_instructions(block)]
+    assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    yield from _globals_of(function, without=assigned)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name not in assigned:
+            yield from gc.get_referents(cell)  # its value, unless it has none yet
+
+
+def _globals_of(function: FunctionType, without: Container[str] = ()) -> Iterator[Any]:
     """Yield the globals that a function names, and what it takes from the user's modules."""
     for block in _blocks(function.__code__):
         namespace: dict[str, Any] = {}  # that of the module which the last instruction loaded
         for step in dis.get_instructions(block):
             names = function.__globals__ if step.opname == "LOAD_GLOBAL" else namespace
-            value = names.get(step.argval) if step.opcode in dis.hasname else None
+            is_wanted = step.opcode in dis.hasname and step.argval not in without
+            value = names.get(step.argval) if is_wanted else None
             namespace = vars(value) if _is_users_module(value) else {}
             yield value
 
