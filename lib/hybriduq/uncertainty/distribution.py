@@ -7,7 +7,7 @@ that is only a sample of draws.
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from scipy import special
 
 from hybriduq.uncertainty.box import both_sides
 from hybriduq.uncertainty.emulator import GoalsOfSamples
+from hybriduq.uncertainty.piles import Piles
 from hybriduq.uncertainty.space import Array
 
 #: The chance that the truth lies beyond a bound, on each side.
@@ -74,22 +75,28 @@ class Distribution:
     #: As `Emulator.at_extremes`, if there is a box and a fit on which to search it.
     at_extremes: Callable[[GoalsOfSamples, int, slice], list[Array]] | None = None
     draws: DrawEffect | None = None
+    piles: dict[int, Piles] = field(default_factory=dict)  #: by output, if a fit made the samples
 
     def outside(self, lower: ArrayLike, upper: Array, unseen: float) -> Array:
         """Return the bounds (2, limits, m) of P(y < lower or y > upper), for limits (limits, m).
 
         The runs cannot rule out a regime of probability ``unseen``, so neither do the bounds.
         """
+        lower, upper = np.array(np.broadcast_arrays(lower, upper), float)
+        for output, piles in self.piles.items():
+            lower[:, output] = piles.cleared(lower[:, output], "lower")
+            upper[:, output] = piles.cleared(upper[:, output], "upper")
+
         bounds = []
         for outputs in self._slices():
-            low, high = np.broadcast_to(lower, upper.shape)[:, outputs], upper[:, outputs]
+            low, high = lower[:, outputs], upper[:, outputs]
             least, greatest = np.full(low.shape, 1 - unseen), np.full(low.shape, unseen)
             misfit, draws = self.misfit[outputs], self._draws_of(outputs)
             for y in self._samples_for(partial(_log_odds, low, high), 2 * low.size, outputs):
                 ordered, n = np.sort(y, axis=1), y.shape[1]
                 surely = _shares_outside(ordered, low - misfit, high + misfit)
                 maybe = _shares_outside(ordered, low + misfit, high - misfit)
-                # A pile of samples at the very limit, as a yield has at 100%, does not pass it.
+                # Samples that crowd against a limit, as a yield's do at 100%, do not pass it.
                 maybe *= _shares_outside(ordered, low, high).any(axis=0)
                 least = np.minimum(least, _confidence_limits(surely, n, draws)[0])
                 greatest = np.maximum(greatest, _confidence_limits(maybe, n, draws)[1])

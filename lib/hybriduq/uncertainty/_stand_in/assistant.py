@@ -29,6 +29,7 @@ from hybriduq.uncertainty.anomalies import find_anomalies
 from hybriduq.uncertainty.distribution import stored
 from hybriduq.uncertainty.emulator import Emulator, Scatter
 from hybriduq.uncertainty.method import Estimate, Proposal, Proposing, Runs, constant_outputs
+from hybriduq.uncertainty.piles import find_piles
 from hybriduq.uncertainty.screening import Search
 from hybriduq.uncertainty.space import Array, Space
 
@@ -298,10 +299,11 @@ class Assistant:
     def _completed(self, estimate: Estimate, plan: Plan, tol: float, is_noisy: bool) -> Estimate:
         """Add the stand-in's misfit, its search of the box, and the noise that its answers lack."""
         assert estimate.distribution is not None
-        distribution = replace(estimate.distribution, misfit=self._misfit)
         blind = slice(self._search.n_blind)
         predicted, _ = self._stand_in(self._search.x[blind])
         residuals = self._search.y[blind] - predicted
+        piles = find_piles(self._search.y[blind], predicted)
+        distribution = replace(estimate.distribution, misfit=self._misfit, piles=piles)
 
         if is_noisy:  # the model's own answers have their noise already
             lacking = Scatter(predicted, residuals * np.sqrt(1 - min(plan.share, MOST_SHARE)))

@@ -8,6 +8,8 @@ from hybriduq.uncertainty._surrogate.quantiles import OutputSamples
 from hybriduq.uncertainty.distribution import Distribution
 from hybriduq.uncertainty.emulator import Scatter
 from hybriduq.uncertainty.method import Estimate, KnownBounds
+from hybriduq.uncertainty.piles import find_piles
+from hybriduq.uncertainty.space import Array
 from hybriduq.uncertainty.statistics import interactions
 
 
@@ -30,6 +32,10 @@ def estimate_of(accuracy: Accuracy, n_blind: float, of_runs: Accuracy | None = N
     misfit = np.where(
         noise > 0, np.minimum(misfit, np.sqrt(accuracy.error_variance * found.variance)), misfit
     )
+    piles = find_piles(*_runs_and_predictions(of_runs or accuracy))
+    distribution = Distribution(
+        samples, misfit, may_have_gaps=False, at_extremes=at_extremes, piles=piles
+    )
     return Estimate(
         decomposition=found,
         second=interactions(expansion.terms, expansion.coefficients),
@@ -39,7 +45,7 @@ def estimate_of(accuracy: Accuracy, n_blind: float, of_runs: Accuracy | None = N
         constant=surrogate.constant,
         error=accuracy.error,
         n_blind=n_blind,
-        distribution=Distribution(samples, misfit, may_have_gaps=False, at_extremes=at_extremes),
+        distribution=distribution,
         noise=noise,
     )
 
@@ -49,6 +55,13 @@ def _scatter(accuracy: Accuracy) -> Scatter:
     surrogate = accuracy.surrogate
     white = surrogate.of_mean_layer(lambda posterior: posterior.white_residuals)
     residuals = white * np.sqrt(accuracy.noise / np.mean(white**2, axis=0).clip(NO_VARIANCE))
+    _, predicted = _runs_and_predictions(accuracy)
+    return Scatter(predicted, residuals * surrogate.unit)
+
+
+def _runs_and_predictions(accuracy: Accuracy) -> tuple[Array, Array]:
+    """Return the outputs at each point, over all members, and their leave-one-out predictions."""
+    surrogate = accuracy.surrogate
     left_out = surrogate.of_mean_layer(lambda posterior: posterior.left_out)
     y = surrogate.runs.reshape(surrogate.n_points, -1, len(surrogate.unit)).mean(axis=1)
-    return Scatter(y - left_out * surrogate.unit, residuals * surrogate.unit)
+    return y, y - left_out * surrogate.unit

@@ -18,6 +18,7 @@ from hybriduq.uncertainty._surrogate.table_fit import refitted, table_estimate
 from hybriduq.uncertainty.distribution import Distribution, stored
 from hybriduq.uncertainty.failures import FailureLog
 from hybriduq.uncertainty.method import Estimate, KnownBounds, Runs, Share
+from hybriduq.uncertainty.piles import Piles
 from hybriduq.uncertainty.result import Result, conclude
 from hybriduq.uncertainty.runs.calls import Layout
 from hybriduq.uncertainty.runs.recall import Recall
@@ -112,6 +113,7 @@ def _as_fact(sampled: Estimate) -> dict[str, Any]:
         "noise": sampled.noise,
         "samples": [y[:, :n] for y in samples],
         "misfit": sampled.distribution.misfit,
+        "piles": list(sampled.distribution.piles.items()),
     }
 
 
@@ -120,6 +122,7 @@ def _from_fact(kept: dict[str, Any]) -> Estimate:
     found, m = Decomposition(*map(np.array, kept["decomposition"])), len(kept["constant"])
     lower, upper = (Statistics(*map(np.array, side)) for side in kept["bounds"])
     samples = partial(stored, [np.array(y) for y in kept["samples"]])
+    piles = {output: Piles(*map(np.array, fields)) for output, fields in kept["piles"]}
     return Estimate(
         decomposition=found._replace(by_interval=found.by_interval.reshape(-1, m)),
         second=np.array(kept["second"]),
@@ -127,6 +130,8 @@ def _from_fact(kept: dict[str, Any]) -> Estimate:
         constant=np.array(kept["constant"]),
         error=kept["error"],
         n_blind=0,
-        distribution=Distribution(samples, np.array(kept["misfit"]), may_have_gaps=True),
+        distribution=Distribution(
+            samples, np.array(kept["misfit"]), may_have_gaps=True, piles=piles
+        ),
         noise=np.array(kept["noise"]),
     )
