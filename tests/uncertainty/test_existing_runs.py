@@ -141,6 +141,13 @@ def test_a_table_that_leaves_inputs_out_says_so_and_allows_for_it(x, message):
     assert "does not cover" in repr(result)
 
 
+def test_a_factorial_design_of_four_levels_covers_its_ranges():
+    x = np.indices((4, 4, 4)).reshape(3, -1).T / 1.5 - 1
+    result = hq.analyze_runs(table_of(x), dict.fromkeys("abc", stats.uniform(-1, 2)))
+    assert result.uncovered == 0
+    assert result["y"].variance == pytest.approx(5 / 3 + 1 / 9, rel=0.01)
+
+
 def test_correlated_columns_cover_correlated_inputs():
     x = random(150, 3) @ [[1, 0.8, 0], [0, 0.6, 0], [0, 0, 1]]
     result = hq.analyze_runs(table_of(x), hq.Correlated(INPUTS, {("a", "b"): 0.8}))["y"]

@@ -18,8 +18,9 @@ DRAWS = 2**13
 #: n random rows leave about 2 / n of an input beyond their ends, and this many over n once in
 #: 5,000 times. Only more than that is reported, and nothing below the second number.
 BY_CHANCE, LEAST_REPORTED = 11, 0.02
-#: A gap between two rows is reported if it holds more than this probability. A fit bridges less.
-WIDEST_GAP = 0.3
+#: A gap between two rows is reported if it holds more than this probability. A fit bridges less,
+#: as between the levels of a factorial design with four or more.
+WIDEST_GAP = 0.4
 #: The rows' density is compared with the inputs' in so many bins, to so many standard errors.
 BINS, STANDARD_ERRORS = 4, 2.5
 #: Keeps the covariance of the rows' scores positive if two columns are the same.
