@@ -5,6 +5,7 @@ import pytest
 from sklearn.base import clone
 
 import hybriduq as hq
+from hybriduq.hybrid.steady.regressor import samples_of
 from hybriduq.hybrid.width import search_width
 
 SAMPLE_SD = 0.1
@@ -36,6 +37,20 @@ def test_an_error_that_replicates_share_is_still_stated(model, scatter):
     mean, std = model.predict(x, return_std=True)
     assert model.noise_[0] == pytest.approx(SAMPLE_SD, rel=0.5)
     assert np.mean(np.abs(mean - y) < 1.96 * std) > 0.85
+
+
+@pytest.mark.parametrize("temperatures", [[298], [298, 313], [298, 313, 333]])
+@pytest.mark.parametrize(
+    "series",
+    [
+        [0.1, 0.2, 0.5, 1, 2, 5, 10, 20],
+        [0.001, 0.01, 0.1, 1, 10],
+        [0, 5, 10, 15, 30, 60, 120, 240, 480],
+    ],
+)
+def test_the_dense_end_of_a_series_is_no_group_of_replicates(temperatures, series):
+    x = np.array([[T, P] for T in temperatures for P in series])
+    assert np.array_equal(samples_of(x), np.arange(len(x)))
 
 
 @each_model

@@ -199,5 +199,5 @@ def test_repeated_settings_keep_their_own_means_in_a_saved_sensor_too(tmp_path):
 @pytest.mark.parametrize("n_inputs", [1, 2, 5])
 def test_rows_that_are_close_by_chance_are_not_replicates(n_inputs):
     tables = np.random.default_rng(0).normal(size=(20, 60, n_inputs))
-    untouched = [np.array_equal(sample_numbers(x, 5), np.arange(60)) for x in tables]
+    untouched = [np.array_equal(sample_numbers(x, x, 5), np.arange(60)) for x in tables]
     assert sum(untouched) >= 18

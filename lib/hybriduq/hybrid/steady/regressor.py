@@ -204,7 +204,7 @@ class TableRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 def samples_of(X: Any) -> np.ndarray:
     """Return the sample, from 0, that each row measures. Replicate rows have the same one."""
     x = check_array(_numbers(X), dtype=float)
-    return sample_numbers(Scaling.of(x)(x), LEAST_SAMPLES)
+    return sample_numbers(x, Scaling.of(x)(x), LEAST_SAMPLES)
 
 
 def one_each(value: ArrayLike, count: int, name: str, what: str = "output") -> np.ndarray:

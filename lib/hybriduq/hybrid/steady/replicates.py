@@ -13,6 +13,9 @@ from sklearn.neighbors import NearestNeighbors
 GAP = 3.0
 #: Their inputs differ by at most this many SDs, as a root mean square over the inputs.
 LARGEST_DIFFERENCE = 0.2
+#: An input that is never negative also differs by at most this share of its value. The dense end of
+#: a series such as 0.1, 0.2, 0.5, ... 20 is close in SDs, but its steps were meant.
+LARGEST_SHARE = 0.2
 #: The most near-replicates of one row that are looked for. Exact replicates have no limit.
 MOST_NEIGHBOURS = 100
 #: A table has near-replicates if their number is this many SDs above what chance would give.
@@ -21,20 +24,25 @@ SIGNIFICANCE = 3
 WELL_REPLICATED = 1.5
 
 
-def sample_numbers(x: np.ndarray, least_samples: int) -> np.ndarray:
+def sample_numbers(x: np.ndarray, standardised: np.ndarray, least_samples: int) -> np.ndarray:
     """Return the sample that each row measures, numbered in the order of their first rows.
 
     Parameters
     ----------
     x
-        Standardised inputs, ``(n, d)``.
+        The inputs, ``(n, d)``.
+    standardised
+        The same in SDs.
     least_samples
         Rows are not merged into fewer samples than this.
     """
-    points, point_of_row = np.unique(x, axis=0, return_inverse=True)
+    points, first_rows, point_of_row = np.unique(
+        standardised, axis=0, return_index=True, return_inverse=True
+    )
     if len(points) < least_samples:
         return np.arange(len(x))
-    sample_of_point = _tight_groups(points[:, np.ptp(points, axis=0) > 0])
+    amounts = x[first_rows][:, x.min(axis=0) >= 0]
+    sample_of_point = _tight_groups(points[:, np.ptp(points, axis=0) > 0], amounts)
     if len(np.unique(sample_of_point)) < least_samples:
         sample_of_point = np.arange(len(points))
     samples, _ = pd.factorize(sample_of_point[point_of_row])
@@ -57,14 +65,21 @@ def replicate_scatter(residuals: np.ndarray, samples: np.ndarray) -> np.ndarray:
     return np.sqrt(sample_means(deviations**2, samples).mean(axis=0))
 
 
-def _tight_groups(points: np.ndarray) -> np.ndarray:
-    """Link each point to the neighbours that come before a wide gap, and number the groups."""
+def _tight_groups(points: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+    """Link each point to the neighbours that come before a wide gap, and number the groups.
+
+    ``amounts`` are the points' inputs that are never negative, in their own units.
+    """
     n_points, n_inputs = points.shape
     search = NearestNeighbors(n_neighbors=min(MOST_NEIGHBOURS + 1, n_points - 1)).fit(points)
     distances, neighbours = search.kneighbors()  # the nearest first, without the point itself
     inner, outer = distances[:, :-1], distances[:, 1:]
     is_close = inner <= LARGEST_DIFFERENCE * np.sqrt(n_inputs)
-    before_gap = is_close & (outer >= GAP * inner)
+    for amount in amounts.T:
+        own, others = amount[:, None], amount[neighbours[:, :-1]]
+        is_close &= np.abs(own - others) <= LARGEST_SHARE * np.maximum(own, others)
+    are_all_close = np.logical_and.accumulate(is_close, axis=1)  # up to and with each neighbour
+    before_gap = are_all_close & (outer >= GAP * inner)
     has_gap = before_gap.any(axis=1)
     if has_gap.sum() <= _most_by_chance(n_points, n_inputs):
         return np.arange(n_points)
