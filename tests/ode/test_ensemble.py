@@ -200,6 +200,24 @@ def test_a_network_that_misses_when_the_substrate_runs_out_does_not_blame_the_yi
     assert model.standard_errors_["Y"] < 0.02
 
 
+def test_a_held_out_run_starts_from_its_own_first_sample():
+    times, rng = np.linspace(0, 16, 11), np.random.default_rng(0)
+    logistic = [5 / (1 + (5 / start - 1) * np.exp(-times / 2)) for start in (0.1, 0.2, 0.3)]
+    runs = [pd.DataFrame({"t": times, "N": rng.normal(N, 0.02)}) for N in logistic]
+    # An exponential white box puts the starts above 1.
+    model = hq.HybridODE(lambda t, y, p: {"N": p["mu"] * y["N"]}, {"N": 0.1}, learn=["mu"])
+    table = model.fit(runs, initial="measured").validation_
+    assert table["hybrid RMSE"]["N"] < table["white box RMSE"]["N"] / 5
+
+
+def test_two_runs_at_two_temperatures_cannot_check_a_network():
+    runs = [
+        run.assign(T=T) for run, T in zip(batches(first_order, [0.2, 1]), (300, 340), strict=True)
+    ]
+    model = reactor(estimate=[], learn=["k"], inputs=["T"], features=["T"]).fit(runs)
+    assert "too few or too unlike" in repr(model)
+
+
 def test_a_band_does_not_follow_the_first_guess():
     runs = batches(first_order, [0.2, 0.5, 1.2])  # they differ by more than a band allows for
 

@@ -10,7 +10,7 @@ from hybriduq.hybrid.ode.estimation.misfit import Misfit
 
 #: A record is cut into this many blocks, of which a fold takes two that lie half a record apart.
 N_BLOCKS = 10
-#: If initial values are estimated, this share of a record comes before its first block.
+#: If initial values are estimated, this share at the start of a record is never held out.
 KEPT_START = 0.1
 #: In a fold's score, an output counts by its number of held-out values, up to this many.
 ENOUGH_VALUES = 5
@@ -39,11 +39,6 @@ def make_folds(misfit: Misfit, n_folds: int) -> list[Fold]:
     """Hold out whole experiments. The folds that are left over hold out blocks of each record."""
     measured = misfit.measurements
     n_experiments = len(misfit.experiments)
-    folds = []
-    if n_experiments > 1:
-        group = measured.experiment % n_folds
-        folds = [Fold(group == i, True) for i in range(min(n_experiments, n_folds))]
-
     times = misfit.timeline.row_times[measured.row]
     block = np.empty(len(times), int)
     for experiment in range(n_experiments):
@@ -53,6 +48,11 @@ def make_folds(misfit: Misfit, n_folds: int) -> list[Fold]:
         n_kept = ceil(KEPT_START * len(distinct)) if len(misfit.unknowns.free_states) else 0
         n_others = max(len(distinct) - n_kept, 1)
         block[own] = (rank - n_kept) * min(N_BLOCKS, n_others) // n_others
+
+    folds = []
+    if n_experiments > 1:
+        group = np.where(block >= 0, measured.experiment % n_folds, -1)
+        folds = [Fold(group == i, True) for i in range(min(n_experiments, n_folds))]
     # Shifting the pattern keeps a fold from holding out the same phase of every experiment.
     group = (block + 2 * measured.experiment + 1) % (N_BLOCKS // 2)
     for i in range(n_folds - len(folds)):
