@@ -69,6 +69,16 @@ def test_weights_that_spoil_a_column_are_dropped():
     assert model.parameters_["k"] == pytest.approx(0.6, rel=0.25)
 
 
+def test_an_unweighted_fit_says_what_relative_noise_costs():
+    times = np.linspace(0, 30, 31)
+    noise = np.random.default_rng(0).normal(1, 0.2, len(times))
+    table = pd.DataFrame({"t": times, "A": np.exp(0.3 * times) * noise})
+    model = hq.HybridODE(decay, {"A": 1.0}, {"k": -0.25}, estimate=["k", "A"])
+    assert 'sigma="estimate"' in repr(model.fit(table))
+    assert 'sigma="estimate"' not in repr(model.fit(table, sigma="estimate"))
+    assert model.parameters_["k"] == pytest.approx(-0.3, abs=0.02)
+
+
 def test_a_hybrid_cannot_be_unweighted():
     with pytest.raises(ValueError, match="without a network"):
         build(correct=["A"]).fit(run(), sigma="equal")

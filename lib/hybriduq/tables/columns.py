@@ -77,5 +77,6 @@ def numeric_column(frame: pd.DataFrame, name: Hashable) -> np.ndarray:
             f"Column {label!r} holds {cell!r} in {where} (index {index}), which is not a number"
             + (f", and {len(bad) - 1} more such cells" if len(bad) > 1 else "")
             + ". Put a number there, or leave it blank."
+            + (" Write a time as h:mm:ss, with all three parts." if ":" in cell else "")
         )
     return values

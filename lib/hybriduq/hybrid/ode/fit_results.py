@@ -285,7 +285,7 @@ class FitResults:
         network = self._fitted.unknowns.network
         noise = self._fitted.uncertainty.noise
         self.noise_ = dict(zip(measured.names, noise.tolist(), strict=True))
-        self.weighted_ = len(fit.noise) > 1
+        self.weighted_ = len(fit.noise) > 1 or bool(np.ptp(measured.weighting))
         self.rmse_ = dict(zip(measured.names, measured.rms(fit.residuals).tolist(), strict=True))
         self.sse_ = float(fit.residuals @ fit.residuals)
         self.features_ = list(network.features) if network else []

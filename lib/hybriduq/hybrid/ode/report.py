@@ -1,6 +1,6 @@
 """A fit in words and tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import compress
 
@@ -17,28 +17,37 @@ Summary = list[str | pd.DataFrame]
 NUMBER_FORMAT = "{:.4g}".format
 #: A start is well determined up to this many times the noise of its samples.
 SAMPLE_ERRORS = 2
+#: Noise and a needless network do not make a fit's RMSE this many times less than a held-out one.
+FAR_BETTER = 3
 OUTLIER_COLUMNS = ["experiment", "row", "time", "column", "value"]
 #: The summary names at most this many outliers.
 MOST_NAMED = 10
 
 
-def parameter_table(fitted: FittedModel, noise: Mapping[str, float]) -> pd.DataFrame:
-    """Return each estimated quantity with its standard error and a remark."""
+def parameter_table(fitted: FittedModel, columns: Iterable[str]) -> pd.DataFrame:
+    """Return each estimated quantity with its standard error and a remark.
+
+    ``columns`` are the names of the measured columns.
+    """
     posterior, values = fitted.uncertainty, fitted.estimates
     # A start near zero is no worry if it is known about as well as a sample could tell it.
-    tolerable = [SAMPLE_ERRORS * noise.get(name, 0.0) for name in fitted.unknowns.names]
+    noise = dict(zip(columns, posterior.noise_parts, strict=True))
+    tolerable = [
+        SAMPLE_ERRORS * noise[name].sd(value) if name in noise else 0.0
+        for name, value in zip(fitted.unknowns.names, values, strict=True)
+    ]
     remarks = {
         "not identifiable": posterior.undetermined,
         "confounded with the network": posterior.confounded,
         "at a bound": (values == fitted.unknowns.limits).any(axis=0),
         "poorly determined": posterior.standard_errors > np.maximum(np.abs(values) / 2, tolerable),
     }
-    columns = {
+    fields = {
         "estimate": values,
         "standard error": posterior.standard_errors,
         "remark": np.select(list(remarks.values()), list(remarks), ""),  # the first that applies
     }
-    table = pd.DataFrame(columns, index=pd.Index(fitted.unknowns.labels, name="parameter"))
+    table = pd.DataFrame(fields, index=pd.Index(fitted.unknowns.labels, name="parameter"))
     if fitted.run_to_run:
         spread = pd.Series(fitted.run_to_run.spread, fitted.unknowns.spec.varies)
         table.insert(2, "SD between runs", spread.reindex(table.index, fill_value=0.0))
@@ -70,9 +79,9 @@ def outlier_table(fitted: FittedModel) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=OUTLIER_COLUMNS)
 
 
-def identifiability(fitted: FittedModel, noise: Mapping[str, float]) -> str:
+def identifiability(fitted: FittedModel, columns: Iterable[str]) -> str:
     """Say plainly what the data do not determine."""
-    remarks = parameter_table(fitted, noise)["remark"]
+    remarks = parameter_table(fitted, columns)["remark"]
     if remarks.empty:
         return "No mechanistic quantity was estimated."
     n_null = fitted.uncertainty.null_directions.shape[1]
@@ -126,17 +135,16 @@ def findings(
     spec, network, posterior = fitted.unknowns.spec, fitted.unknowns.network, fitted.uncertainty
     columns = pd.DataFrame({"RMSE": rmse}).rename_axis("column")
     columns["noise SD"] = posterior.noise
-    noise = dict(zip(rmse, posterior.noise, strict=True))
     parts: Summary = [columns]
     if spec.estimate:
-        parts = [parameter_table(fitted, noise), columns, identifiability(fitted, noise)]
+        parts = [parameter_table(fitted, rmse), columns, identifiability(fitted, rmse)]
     if network:
         parts.append(
             f"The data determine about {effective_weights:.0f} of the network's "
             f"{network.n_weights} weights."
         )
     if validation is not None:
-        parts += _held_out(validation, n_experiments=len(fitted.unknowns.initial))
+        parts += _held_out(validation, columns["RMSE"], n_experiments=len(fitted.unknowns.initial))
     if correlated := list(compress(rmse, posterior.autocorrelation)):
         parts.append(
             f"The residuals of {_listed(correlated)} are autocorrelated: neighbouring errors have "
@@ -154,6 +162,10 @@ def treatment_of_data(fitted: FittedModel, weighted: bool, outliers: pd.DataFram
     parts: Summary = []
     if weighted and not unknowns.network:
         parts.append("Each column is weighted by its noise.")
+    if not weighted and any(noise.relative for noise in fitted.uncertainty.noise_parts):
+        parts.append(
+            'The noise grows with the values. Fit with sigma="estimate" for closer estimates.'
+        )
     spread = fitted.new_run.spread if fitted.new_run else {}
     if varying := [name for name in unknowns.scales if name in spread]:
         parts.append(
@@ -175,14 +187,20 @@ def treatment_of_data(fitted: FittedModel, weighted: bool, outliers: pd.DataFram
     return parts
 
 
-def _held_out(validation: pd.DataFrame, n_experiments: int) -> Summary:
+def _held_out(validation: pd.DataFrame, fitted_rmse: pd.Series, n_experiments: int) -> Summary:
     """Set the hybrid beside its white box, and say whether the network helps."""
     checked = validation.dropna()
     if checked.empty:
         return ["There are too few measurements to hold any out, so the network is unchecked."]
     is_helped = helped(checked)
     better, others = list(checked.index[is_helped]), list(checked.index[~is_helped])
-    if not better:
+    fits_far_better = (checked["white box RMSE"] / fitted_rmse).max() > FAR_BETTER
+    if not better and fits_far_better and n_experiments > 1:
+        verdict = (
+            "The network does not help on held-out runs, though it follows the fitted ones far "
+            "better. They may be too few or too unlike to check it: add a run between them."
+        )
+    elif not better:
         verdict = "The network does not help: the white box predicts held-out data about as well."
     else:
         verdict = f"The network improves the prediction of {_listed(better)}."
