@@ -529,7 +529,7 @@ def control_lab(fitted: str, predicted: str, network: dict[str, Any] | None = No
     return Case(white_box, network, ["TS"], [runs[fitted]], [runs[predicted]])
 
 
-def _yeast_run(name: str) -> tuple[pd.DataFrame, dict[str, float]]:
+def yeast_run(name: str) -> tuple[pd.DataFrame, dict[str, float]]:
     """Join a run's assays with the changes of its feed."""
     notes = pd.read_excel(locate("yeast/metadata.xlsx"), index_col="Experiment").loc[name]
     hour = pd.Timedelta(hours=1)
@@ -549,7 +549,7 @@ def _yeast_run(name: str) -> tuple[pd.DataFrame, dict[str, float]]:
 
 def yeast(predicted: str, network: dict[str, Any]) -> Case:
     """Five fed-batches of baker's yeast, of which one is predicted from the others."""
-    runs = {name: _yeast_run(name) for name in ("F4", "F5", "F6", "F7", "F8")}
+    runs = {name: yeast_run(name) for name in ("F4", "F5", "F6", "F7", "F8")}
     test = runs.pop(predicted)
     white_box = {
         "rhs": monod_yeast,
@@ -570,6 +570,7 @@ LEARNED_RATES = {
     "learn": ["mu", "qs", "qe"],
     "positive": ["mu", "qs", "X", "S", "E"],
 }
+LEARNED_LOSS = {"learn": ["Ua"], "estimate": ["Ub", "CH"]}
 MEASURED: dict[str, Callable[[], Case]] = {
     "Cascaded tanks": tanks,
     "Heater, the sine predicts the step": lambda: control_lab("sine", "step"),
@@ -577,8 +578,11 @@ MEASURED: dict[str, Callable[[], Case]] = {
     "Yeast, Monod with corrections": lambda: yeast("F7", {"correct": ["X", "S", "E"]}),
     "Yeast, three learned rates, a run twice as long": lambda: yeast("F8", LEARNED_RATES),
     "Cascaded tanks, the records swapped": lambda: tanks("Val", "Est"),
-    "Heater, a learned heat loss": lambda: control_lab(
-        "sine", "step", {"learn": ["Ua"], "estimate": ["Ub", "CH"]}
+    "Heater, a learned heat loss, the sine predicts the step": lambda: control_lab(
+        "sine", "step", LEARNED_LOSS
+    ),
+    "Heater, a learned heat loss, the step predicts the sine": lambda: control_lab(
+        "step", "sine", LEARNED_LOSS
     ),
     "Yeast, corrections, thrice the glucose": lambda: yeast("F4", {"correct": ["X", "S", "E"]}),
 }

@@ -24,6 +24,9 @@ import hybriduq as hq
 from hybriduq.compendium.datasets import locate
 
 N_QUICK = 10
+#: These measured cases have a single record, so they are also fitted with other seeds.
+BY_SEED = ("Cascaded tanks", *(name for name in MEASURED if name.startswith("Heater")))
+FURTHER_SEEDS = (1, 2)
 
 
 def fit(case: Case, **changes: Any) -> hq.HybridODE:
@@ -96,4 +99,8 @@ def measure(quick: bool = False) -> list[dict[str, str]]:
                 }
             )
         rows.append({"job": f"Geometric mean ({part})", "ratio": f"{gmean(ratios):.2f}"})
+    for name in BY_SEED if "measured" in parts else ():
+        ratios = [compare(parts["measured"][name], seed)["ratio"] for seed in FURTHER_SEEDS]
+        shown = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        rows.append({"job": f"{name}, with the seeds {FURTHER_SEEDS}", "ratio": shown})
     return rows

@@ -17,6 +17,7 @@ TOPICS = (
     "existing_runs",
     "reliability",
     "recipes",
+    "yeast_recipe",
     "dynamics",
     "hybrids",
     "campaigns",
