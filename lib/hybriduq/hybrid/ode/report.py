@@ -162,7 +162,9 @@ def treatment_of_data(fitted: FittedModel, weighted: bool, outliers: pd.DataFram
     parts: Summary = []
     if weighted and not unknowns.network:
         parts.append("Each column is weighted by its noise.")
-    if not weighted and any(noise.relative for noise in fitted.uncertainty.noise_parts):
+    # Autocorrelated residuals are the model's error, which weights would only move elsewhere.
+    may_gain = not (weighted or unknowns.network or fitted.uncertainty.autocorrelation.any())
+    if may_gain and any(noise.relative for noise in fitted.uncertainty.noise_parts):
         parts.append(
             'The noise grows with the values. Fit with sigma="estimate" for closer estimates.'
         )
