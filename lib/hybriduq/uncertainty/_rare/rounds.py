@@ -72,7 +72,8 @@ RETRY_GROWTH = 1.5
 #: The multiples of the surrogate's design point at which the model is run, to find a real failure.
 DESIGN_STRETCHES = np.array([1.001, 1.01, 1.03, 1.1])
 
-#: Step 5 may follow once learning has stalled, or cost this share of what plain sampling would.
+#: Step 5 may follow once learning has cost this share of what plain sampling would. A stall alone
+#: is no reason, since the sharp corner of an interlock is often learned a few rounds later.
 PATIENCE = 0.1
 
 
@@ -339,7 +340,7 @@ class FailureSearch:
             return False
         by_counting = (COVERAGE_FACTOR / self.rtol) ** 2 / tally.probability
         by_plan = len(tally.failed) * (_error(tally) / self.rtol) ** 2
-        by_later_plan = np.inf if self._is_stalled else self._n_guided / PATIENCE
+        by_later_plan = self._n_guided / PATIENCE
         return by_counting < min(by_plan, by_later_plan)
 
     @property

@@ -17,6 +17,9 @@ from hybriduq.uncertainty.space import HIGHEST_SCORE, Array, Space
 RUNS_PER_INPUT, CAPACITIES = 25, (500, 1000)
 #: This share of those are the first runs, since they show the margins far and wide.
 FIRST_RUNS_SHARE = 1 / 3
+#: If the last fit's mistakes would fill more than this share, a random part of the new runs stands
+#: for them all. Fitted to mistakes alone, the next surrogate would be worse than the last.
+MOST_MISTAKES = 1 / 4
 #: The runs from which Markov chains start, and how many different ones they are if none failed.
 CHAINS, CLOSEST_RUNS = 128, 16
 #: A failure is a surprise if the surrogate gave it this margin or more. The usual size is one.
@@ -160,6 +163,9 @@ class TrainingSet:
         agreement = np.where(margins.min(axis=1) < 0, -1.0, 1.0)
         if self._surrogate and len(z) > self.capacity:
             agreement *= self._surrogate(features)
+            if np.sum(agreement < 0) > MOST_MISTAKES * self.capacity:
+                new_runs = self.rng.permutation(np.arange(len(self._z[0]), len(z)))
+                agreement[new_runs[self.capacity // 2 :]] = np.inf
         agreement[: int(FIRST_RUNS_SHARE * self.capacity)] = -np.inf
         kept = np.argsort(agreement, kind="stable")[: self.capacity]
         self._z, self._theta = [z[kept]], [theta[kept]]
