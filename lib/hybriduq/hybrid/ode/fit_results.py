@@ -91,7 +91,7 @@ class FitResults:
 
     def summary(self) -> pd.DataFrame:
         """Return each estimated quantity with its standard error and a remark."""
-        return report.parameter_table(self._fitted, self.noise_)
+        return report.parameter_table(self._fitted, self.noise_parts_)
 
     @single_threaded_torch()
     def profile(self, name: str, level: float = 0.95) -> "Profile":
@@ -274,7 +274,7 @@ class FitResults:
         self.initial_ = [spec.by_state(row) for row in initial.tolist()]
         is_unidentified = posterior.undetermined | posterior.confounded
         self.unidentified_ = list(compress(unknowns.labels, is_unidentified))
-        self.identifiability_ = report.identifiability(fitted, self.noise_)
+        self.identifiability_ = report.identifiability(fitted, self._noise_of(fitted))
         self.run_values_ = report.run_values(fitted)
         spread = fitted.run_to_run.spread.tolist() if fitted.run_to_run else []
         self.spread_ = dict(zip(spec.varies, spread, strict=True))
@@ -307,7 +307,12 @@ class FitResults:
         parts: report.Summary = [report.heading(self._fitted)]
         if self._experiments:
             parts += report.findings(
-                self._fitted, self.rmse_, self.effective_weights_, self.converged_, self.validation_
+                self._fitted,
+                self.noise_parts_,
+                self.rmse_,
+                self.effective_weights_,
+                self.converged_,
+                self.validation_,
             )
             parts += report.treatment_of_data(self._fitted, self.weighted_, self.outliers_)
         return parts

@@ -1,12 +1,13 @@
 """A fit in words and tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import compress
 
 import numpy as np
 import pandas as pd
 
+from hybriduq.hybrid.noise import ColumnNoise
 from hybriduq.hybrid.ode.data.measurements import collect_measurements
 from hybriduq.hybrid.ode.estimation.validation import helped
 from hybriduq.hybrid.ode.simulation.prediction import FittedModel
@@ -24,14 +25,10 @@ OUTLIER_COLUMNS = ["experiment", "row", "time", "column", "value"]
 MOST_NAMED = 10
 
 
-def parameter_table(fitted: FittedModel, columns: Iterable[str]) -> pd.DataFrame:
-    """Return each estimated quantity with its standard error and a remark.
-
-    ``columns`` are the names of the measured columns.
-    """
+def parameter_table(fitted: FittedModel, noise: Mapping[str, ColumnNoise]) -> pd.DataFrame:
+    """Return each estimated quantity with its standard error and a remark."""
     posterior, values = fitted.uncertainty, fitted.estimates
     # A start near zero is no worry if it is known about as well as a sample could tell it.
-    noise = dict(zip(columns, posterior.noise_parts, strict=True))
     tolerable = [
         SAMPLE_ERRORS * noise[name].sd(value) if name in noise else 0.0
         for name, value in zip(fitted.unknowns.names, values, strict=True)
@@ -79,9 +76,9 @@ def outlier_table(fitted: FittedModel) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=OUTLIER_COLUMNS)
 
 
-def identifiability(fitted: FittedModel, columns: Iterable[str]) -> str:
+def identifiability(fitted: FittedModel, noise: Mapping[str, ColumnNoise]) -> str:
     """Say plainly what the data do not determine."""
-    remarks = parameter_table(fitted, columns)["remark"]
+    remarks = parameter_table(fitted, noise)["remark"]
     if remarks.empty:
         return "No mechanistic quantity was estimated."
     n_null = fitted.uncertainty.null_directions.shape[1]
@@ -126,18 +123,19 @@ def heading(fitted: FittedModel) -> str:
 
 def findings(
     fitted: FittedModel,
+    noise: Mapping[str, ColumnNoise],
     rmse: dict[str, float],
     effective_weights: float,
     converged: bool,
     validation: pd.DataFrame | None,
 ) -> Summary:
-    """Return a fit's tables and remarks. The last four arguments are the model's attributes."""
+    """Return a fit's tables and remarks. The last five arguments are the model's attributes."""
     spec, network, posterior = fitted.unknowns.spec, fitted.unknowns.network, fitted.uncertainty
     columns = pd.DataFrame({"RMSE": rmse}).rename_axis("column")
     columns["noise SD"] = posterior.noise
     parts: Summary = [columns]
     if spec.estimate:
-        parts = [parameter_table(fitted, rmse), columns, identifiability(fitted, rmse)]
+        parts = [parameter_table(fitted, noise), columns, identifiability(fitted, noise)]
     if network:
         parts.append(
             f"The data determine about {effective_weights:.0f} of the network's "

@@ -54,6 +54,7 @@ class Plant:
         cube = qmc.Sobol(space.d + space.k, rng=rng).random(n_samples if space.d else 1)
         self._z = special.ndtri(cube[:, : space.d] + SOBOL_OFFSET)
         self._x = space.physical(self._z, cube[:, space.d :])  # each interval is taken as uniform
+        self._distinct, self._copies = np.unique(self._x, axis=0, return_inverse=True)
         self._columns = [space.names.index(label) for label in decisions.labels]
         self._is_plain = np.isin(decisions.labels, decisions.names)
         self._objectives: dict[Unit, float] = {}
@@ -63,7 +64,7 @@ class Plant:
         if self.goal in self.decisions.labels:
             return self.decisions.point(u)[self.goal]
         if u not in self._objectives:
-            outputs = self._shared_outputs(np.array([u]), self._x)
+            outputs = self._shared_outputs(np.array([u]), self._distinct, self._copies)
             self._objectives[u] = float(self._goal_of(outputs).mean())
         return self._objectives[u]
 
@@ -82,7 +83,8 @@ class Plant:
         for_objective = self._x[:n]
         for_cases = [self.space.physical(self._z[:n], np.array(theta)) for theta in cases]
         x = np.vstack([for_objective, *for_cases])
-        outputs = self._shared_outputs(points, x)
+        distinct, copies = np.unique(x, axis=0, return_inverse=True)
+        outputs = self._shared_outputs(points, distinct, copies)
 
         # The runs are in the order of the points, then of those samples.
         shape = len(points), 1 + len(cases), n, -1
@@ -94,9 +96,11 @@ class Plant:
         objectives = self._goal_of(outputs).reshape(shape)[:, 0]
         return objectives.mean(axis=(1, 2)), of_cases
 
-    def _shared_outputs(self, points: Array, x: Array) -> dict[Any, Array]:
-        """Like `_outputs`, but one run serves all equal rows of ``x``, as of discrete inputs."""
-        distinct, copies = np.unique(x, axis=0, return_inverse=True)
+    def _shared_outputs(self, points: Array, distinct: Array, copies: Array) -> dict[Any, Array]:
+        """Return `_outputs` of ``distinct[copies]``, with one run for all copies of a row.
+
+        Discrete inputs repeat, and without intervals a sketch's samples are all the same.
+        """
         firsts = len(distinct) * np.arange(len(points))
         rows = np.add.outer(firsts, copies.ravel()).ravel()
         return {name: runs[rows] for name, runs in self._outputs(points, distinct).items()}

@@ -24,7 +24,8 @@ def estimate_of(accuracy: Accuracy, n_blind: float, of_runs: Accuracy | None = N
     found = found._replace(variance=found.variance + noise)
 
     residuals = np.sqrt(surrogate.squared_residuals) * surrogate.unit
-    scatter = _scatter(of_runs or accuracy) if noise.any() else None
+    y, predicted = _runs_and_predictions(of_runs or accuracy)
+    scatter = _scatter(of_runs or accuracy, predicted) if noise.any() else None
     samples = OutputSamples(expansion, surrogate.runs, residuals.max(axis=0), scatter)
     at_extremes = samples.at_extremes if surrogate.space.k else None
     # The samples include the noise, so only the fit's own error is left of their misfit.
@@ -32,7 +33,7 @@ def estimate_of(accuracy: Accuracy, n_blind: float, of_runs: Accuracy | None = N
     misfit = np.where(
         noise > 0, np.minimum(misfit, np.sqrt(accuracy.error_variance * found.variance)), misfit
     )
-    piles = find_piles(*_runs_and_predictions(of_runs or accuracy))
+    piles = find_piles(y, predicted)
     distribution = Distribution(
         samples, misfit, may_have_gaps=False, at_extremes=at_extremes, piles=piles
     )
@@ -50,12 +51,11 @@ def estimate_of(accuracy: Accuracy, n_blind: float, of_runs: Accuracy | None = N
     )
 
 
-def _scatter(accuracy: Accuracy) -> Scatter:
+def _scatter(accuracy: Accuracy, predicted: Array) -> Scatter:
     """Return the surrogate's leave-one-out residuals, scaled to the variance of the noise."""
     surrogate = accuracy.surrogate
     white = surrogate.of_mean_layer(lambda posterior: posterior.white_residuals)
     residuals = white * np.sqrt(accuracy.noise / np.mean(white**2, axis=0).clip(NO_VARIANCE))
-    _, predicted = _runs_and_predictions(accuracy)
     return Scatter(predicted, residuals * surrogate.unit)
 
 
